@@ -16,6 +16,22 @@ def loud(n, seed):
     return x, labels
 
 
+# Pickled modules name these three, so they must stay here.
+def make_encoder():
+    encoder = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Dropout())
+    encoder[0].weight.data, encoder[0].bias.data = QUERIES.clone(), QUERIES[:, 0].clone()
+    return encoder
+
+
+def manhattan(a, b):
+    return (a - b).abs().sum(1)
+
+
+class Judge(torch.nn.Module):
+    def forward(self, x1, x2):
+        return 4 - (x1 - x2).norm(dim=1)
+
+
 def enrolled(model):
     x, labels = blobs(100, 4)
     names = [f"class {label}" for label in labels]
@@ -45,6 +61,35 @@ CASES = {
         lambda m: enrolled(m).update(QUERIES, ["class 0"] * 6),
     ),
     "transductive": (lambda: torchcal.TransductiveClassifier(k=2), enrolled),
+    "pairs_encoder": (
+        lambda: torchcal.CalibratedSiamese(make_encoder(), miss_rate=0.3, false_match_rate=0.4),
+        lambda m: m.calibrate(*blobs(24, 3)),
+    ),
+    "pairs_new_classes": (
+        lambda: torchcal.CalibratedSiamese(new_classes=True, alpha=0.4, objective="brier"),
+        lambda m: m.calibrate(*blobs(36, 12)),
+    ),
+    "pairs_dot": (
+        lambda: torchcal.CalibratedSiamese(score="dot", alpha=0.4),
+        lambda m: m.calibrate(*blobs(24, 3)),
+    ),
+    "pairs_callable": (
+        lambda: torchcal.CalibratedSiamese(score=manhattan, alpha=0.4),
+        lambda m: m.calibrate(*blobs(24, 3)),
+    ),
+    "pairs_logit": (
+        lambda: torchcal.CalibratedSiamese(Judge(), score="logit", alpha=0.3),
+        lambda m: m.calibrate(*listed_pairs(80)),
+    ),
+    "search_encoder": (lambda: torchcal.CalibratedSearch(make_encoder(), score="dot"), enrolled),
+    "search_unlabelled": (
+        lambda: torchcal.CalibratedSearch(),
+        lambda m: m.enroll(blobs(40, 4, seed=1)[0]).calibrate(*blobs(60, 4)),
+    ),
+    "classes_learned": (
+        lambda: torchcal.CalibratedClassifier(score="learned", clusters=2, alpha=0.3),
+        lambda m: m.fit(*loud(120, 1)).enroll(*loud(20, 2)).calibrate(*loud(60, 3)),
+    ),
 }
 
 
@@ -55,5 +100,6 @@ def outputs_of(model):
         return [model.p_values(QUERIES, ["a", "b", "c"] * 2)]
     if isinstance(model, torchcal.CalibratedSiamese):
         return [*model(QUERIES, QUERIES.flip(0)), model.p_values(QUERIES, QUERIES.flip(0))]
-    extra = [model.enrolled_p_value(QUERIES)] if hasattr(model, "enrolled_p_value") else []
+    labelled = hasattr(model, "enrolled_p_value") and getattr(model, "labels", True) is not None
+    extra = [model.enrolled_p_value(QUERIES)] if labelled else []
     return [*model(QUERIES), *extra]
