@@ -25,4 +25,4 @@ def closed_figures():
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Tiles that divide nothing evenly, so that a few items cross every kind of boundary."""
-    monkeypatch.setattr("torchcal.engine.walk._CPU_TILE", (7, 13))
+    monkeypatch.setattr("torchcal.tiles.walk._CPU_TILE", (7, 13))

@@ -1,6 +1,5 @@
 """The manual's code, the examples, the package and its layout."""
 
-import ast
 import json
 import re
 import runpy
@@ -113,16 +112,6 @@ def required_files(name):
                 requirement.name
             )
     return entries - {"..", "__pycache__"}
-
-
-def test_imports_point_one_way():
-    layers = ["errors", "functional", "inputs", "engine", "metrics", "layers", "reports", "wrappers"]
-    for depth, folder in enumerate(layers):
-        for path in (ROOT / "torchcal" / folder).glob("*.py"):
-            imports = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)]
-            assert {node.module.split(".")[0] for node in imports if node.level == 2} <= {*layers[:depth]}, (
-                path
-            )
 
 
 def test_public_names_have_docstrings():

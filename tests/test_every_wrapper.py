@@ -136,7 +136,7 @@ def test_misuse_says_what_to_do(kind):
 )
 def test_coverage_holds_under_ties_and_collapse(kind, distort):
     parts = [(distort(x), labels) for x, labels in (SUPPORT, CALIBRATION, TEST)]
-    report = prepare(fresh(kind), *parts[:2]).evaluate(*parts[2])
+    report = prepare(fresh(kind, copies="real"), *parts[:2]).evaluate(*parts[2])
     assert report["coverage"] > 0.85 and all(map(math.isfinite, report.values()))
 
 
@@ -161,11 +161,13 @@ def test_a_failure_part_way_leaves_the_state_and_the_modes(kind, error, where, m
     model = prepare(fresh(kind, encoder))
     before, expected, modes = snapshot(model), predict(model), [m.training for m in encoder.modules()]
 
-    def fail(*args):
+    def fail(*args, **options):
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(*((encoder[3], "forward") if where == "encoder" else (type(model), "_stamp")), fail)
+        patch.setattr(
+            *((encoder[3], "forward") if where == "encoder" else (type(model.staleness), "record")), fail
+        )
         for method in {"enroll", "calibrate"} & {*dir(model)}:
             with pytest.raises(error):
                 getattr(model, method)(*TEST)
@@ -313,5 +315,5 @@ print(search.calibrate(x[99:], labels[99:])(x[7:8], k=1).index.item())
 def test_data_can_be_given_by_name(kind):
     model = prepare(fresh(kind).fit(TEST[0], labels=TEST[1]))
     assert dict(model.evaluate(x=TEST[0], labels=TEST[1])) == dict(model.evaluate(*TEST))
-    with pytest.raises(TypeError, match="keywords y"):
+    with pytest.raises(TypeError, match="keyword argument 'y'"):
         model.evaluate(TEST[0], y=TEST[1])

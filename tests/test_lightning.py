@@ -8,7 +8,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from torchcal import CalibrationWarning
-from torchcal.inputs.samples import Items, split
+from torchcal.data.samples import Items
+from torchcal.data.splits import split
 from torchcal.lightning import CalibrationCallback, load_calibration
 
 from .helpers import assert_same_state, snapshot
@@ -69,7 +70,7 @@ def test_the_logged_report_is_of_data_that_its_calibration_did_not_see():
     )
     logged = logged[0] | logged[1]
     first, second = split(Items(CALIBRATION[0], CALIBRATION[1].numpy()), 1 / 2)
-    expected = fresh("pairs", module.encoder).calibrate(*first).evaluate(*second)
+    expected = fresh("pairs", module.encoder).calibrate(*first[:2]).evaluate(*second[:2])
     assert logged["val/nll"] == pytest.approx(expected["nll"], rel=1e-5)
     assert logged["val/nll/loader_1"] == pytest.approx(
         by_hand("pairs", module).evaluate(*TEST)["nll"], rel=1e-5

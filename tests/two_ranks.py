@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from torchcal import CalibratedSiamese
-from torchcal.engine import walk
 from torchcal.lightning import CalibrationCallback
 from torchcal.metrics import CalibrationError
+from torchcal.tiles import walk
 
 from .helpers import blobs
 from .training import Module, loader, trainer

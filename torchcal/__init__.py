@@ -4,30 +4,24 @@ from importlib import import_module
 from types import ModuleType
 
 from . import functional, metrics
+from .calibration.head import ConformalHead
+from .calibration.temperature import TemperatureScaling
+from .classes import *  # noqa: F403
 from .errors import CalibrationWarning
-from .layers.conformal import ConformalHead
-from .layers.temperature import TemperatureScaling
-from .reports.report import Report
-from .wrappers.classifier import CalibratedClassifier, ClassPrediction
-from .wrappers.search import CalibratedSearch, SearchResult
-from .wrappers.siamese import CalibratedSiamese, PairPrediction
-from .wrappers.transductive import TransductiveClassifier, TransductivePrediction
+from .metrics.report import Report
+from .pairs import *  # noqa: F403
+from .search import *  # noqa: F403
+from .state.layer import _unpickle  # noqa: F401  (pickles name it here)
+from .state.loading import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
-    "CalibratedClassifier",
-    "CalibratedSearch",
-    "CalibratedSiamese",
     "CalibrationWarning",
-    "ClassPrediction",
     "ConformalHead",
-    "PairPrediction",
     "Report",
-    "SearchResult",
     "TemperatureScaling",
-    "TransductiveClassifier",
-    "TransductivePrediction",
     "functional",
+    "load",
     "metrics",
 ]
 

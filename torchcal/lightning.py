@@ -10,16 +10,19 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ._core.types import Batches, ProcessGroup
+from .data.fingerprints import checksums_of, weights_match, weights_of
+from .data.ranks import gather, is_sharded
+from .data.samples import AnySample, Items, join, labels_of
+from .data.splits import split
+from .data.staleness import encoder_matches
 from .errors import CalibrationWarning, missing_extra, warn
-from .inputs.distributed import gather, is_sharded
-from .inputs.encoders import weight_checksums, weights_of
-from .inputs.samples import Items, Pairs, join, split
-from .layers.state import saved_layers
-from .reports.report import Report
-from .wrappers.base import Wrapper, labels_of
-from .wrappers.enrolled import EnrolledWrapper
-from .wrappers.transductive import TransductiveClassifier
+from .metrics.report import Report
+from .state.format import State, below, outermost_paths
+from .state.migrations import current_records
+from .wrapper import Wrapper
 
 __all__ = ["CalibrationCallback", "load_calibration"]
 
@@ -46,15 +49,17 @@ class CalibrationCallback(_Callback):
         name: goes before each logged name, to tell several callbacks apart.
     """
 
-    def __init__(self, model: Any = None, dataloader: Any = None, *, name: str = "") -> None:
+    def __init__(
+        self, model: Wrapper | None = None, dataloader: Batches | None = None, *, name: str = ""
+    ) -> None:
         if model is not None and not isinstance(model, Wrapper):
             raise TypeError(f"model must be a torchcal wrapper, but got {type(model).__name__}")
         self.model: Any = model
         self.dataloader, self.name = dataloader, name
         self._finds_model = model is None
-        self._batches: dict[int, list[Items | Pairs]] = defaultdict(list)
+        self._batches: dict[int, list[AnySample]] = defaultdict(list)
         self._module_names: dict[str, str] = {}
-        self._embedded_with: list[int] = []
+        self._embedded_with: list[list[int]] = []
 
     @property
     def state_key(self) -> str:
@@ -71,24 +76,24 @@ class CalibrationCallback(_Callback):
         self._module_names = {name: names[module] for name, module in own if module in names}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if isinstance(self.model, EnrolledWrapper) and any(p.requires_grad for p in self.model.parameters()):
-            self.model._require_sources()  # now, not after the first epoch
+        if any(parameter.requires_grad for parameter in self.model.parameters()):
+            self.model.check_can_refresh()  # now, not after the first epoch
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.model._follow_encoder()
+        self.model.follow_encoder()
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._batches.clear()
-        self.model._follow_encoder()
+        self.model.follow_encoder()
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if not trainer.sanity_checking:
             if not self._batches:
-                self._embedded_with = weight_checksums(weights_of(self.model.encoder))
-            with _isolate_rng(), torch.no_grad():
-                self._batches[dataloader_idx] += self.model._read_batches(([batch],), show=False)
+                self._embedded_with = checksums_of(weights_of(self.model.encoder).values())
+            with _isolate_rng():
+                self._batches[dataloader_idx] += self.model.read([batch])
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
@@ -113,7 +118,7 @@ class CalibrationCallback(_Callback):
         self.model.load_state_dict(_without_encoder(state_dict), strict=False)
 
     def _finish(self, trainer: Any, pl_module: Any, stage: str, loaders: Any) -> None:
-        if self._batches and self._embedded_with != weight_checksums(weights_of(self.model.encoder)):
+        if self._batches and not weights_match(weights_of(self.model.encoder).values(), self._embedded_with):
             raise RuntimeError(
                 "the encoder's weights changed before the epoch could be calibrated: list "
                 "CalibrationCallback ahead of callbacks that swap weights, such as WeightAveraging"
@@ -127,7 +132,7 @@ class CalibrationCallback(_Callback):
             elif batches:
                 samples.append(join(batches))
         for sample in samples:
-            if isinstance(sample, Items):
+            if isinstance(sample, Items) and "relevant" not in sample.columns:
                 labels_of(sample)
         with _isolate_rng():
             try:
@@ -144,25 +149,24 @@ class CalibrationCallback(_Callback):
                     f"/loader_{index}" * bool(index),
                 )
 
-    def _reports(self, samples: list[Any], validating: bool, group: Any) -> list[Report]:
+    def _reports(self, samples: list[Any], validating: bool, group: ProcessGroup | None) -> list[Report]:
         model, reports = self.model, []
-        if isinstance(model, TransductiveClassifier):
-            model._enroll_again()
+        if not hasattr(model, "calibrate"):
+            model.refresh()
         elif self.dataloader is not None:
             # A loader that is not sharded is read by one rank, or every item would meet its own copy.
             reads = group is None or is_sharded(self.dataloader) or torch.distributed.get_rank() == 0
-            if validating or model.stale or not model.head.calibrated:
+            if validating or model.stale or not model.calibrated:
                 model.calibrate(self.dataloader if reads else [], process_group=group)
         elif validating and samples:
-            first, second = split(samples[0], 1 / 2, model.new_classes)
-            with model._transaction():  # never leave the half's calibration behind
-                model._catch_up_with_weights()  # its warning is one to be seen
-                model._stamp()
+            first, second = split(samples[0], 1 / 2, bool(model.settings.get("new_classes")))
+            with model.atomic():  # never leave the half's calibration behind
+                model.refresh()  # its warning is one to be seen
                 with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
                     model.calibrate(first, process_group=group)
                     reports.append(model.evaluate(second, process_group=group))
                 model.calibrate(samples[0], process_group=group)
-        elif model.stale or not model.head.calibrated:
+        elif model.stale or not model.calibrated:
             raise ValueError("there is no calibration for these weights: validate first, or pass dataloader=")
         return reports + [model.evaluate(sample, process_group=group) for sample in samples[len(reports) :]]
 
@@ -206,35 +210,50 @@ def load_calibration(model: Wrapper, checkpoint_path: str | os.PathLike[str]) ->
         `model`. If the checkpoint's weights were saved after its calibration, it raises and changes nothing.
     """
     checkpoint = torch.load(checkpoint_path, map_location="cpu", weights_only=True)
-    states = [state for key, state in checkpoint.get("callbacks", {}).items() if key.startswith(_STATE_KEY)]
-    saved = [entry for state in states or [checkpoint.get("state_dict", {})] for entry in saved_layers(state)]
-    saved = [(header, state) for header, state in saved if "checksums" in header["values"]]
-    if len(saved) > 1:
-        saved = [
-            entry
-            for entry in saved
-            if (entry[0]["type"], entry[0]["settings"]) == (model._kind(), model._settings())
-        ]
-    if len(saved) != 1:
-        raise RuntimeError(
-            f"the checkpoint holds {len(saved)} calibrations for this wrapper, not one. With "
-            "save_weights_only=True it holds one only if the wrapper is a child of the LightningModule"
-        )
-    ((header, state),) = saved
-    state = {
-        key: checkpoint["state_dict"][value] if isinstance(value, str) else value
-        for key, value in state.items()
-    }
-    made_for = header["values"]["checksums"]
-    weights = weight_checksums({key: value for key, value in state.items() if key.startswith("encoder.")})
-    if made_for and weights and weights[0] not in made_for:
+    state = _state_for(model, checkpoint)
+    if not _matches_its_weights(state):
         raise RuntimeError(
             "the checkpoint's calibration is stale: the weights were trained on after the last validation. "
             "Load the weights and call calibrate, or save checkpoints right after validation"
         )
-    if not len(state.get("head.scores", state.get("nearest", ()))):
-        raise RuntimeError("the checkpoint was saved before the first validation, so it is not calibrated")
-    with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
+    with model.atomic(), warnings.catch_warnings(action="ignore", category=CalibrationWarning):
+        # The calibration first, since the encoder's weights could not be put back.
+        model.load_state_dict(_without_encoder(state), strict=False)
+        if not model.calibrated:
+            raise RuntimeError(
+                "the checkpoint was saved before the first validation, so it is not calibrated"
+            )
         model.load_state_dict(_without_encoder(state) if model.encoder is None else state)
-    model.was_stale = False  # averaged weights are saved in place of those that the wrapper then had
+    # Averaged weights are saved in place of those that the wrapper then had.
+    model.staleness.was_stale = False
+    model.staleness.look_again()
     return model
+
+
+def _state_for(model: Wrapper, checkpoint: State) -> dict[str, Any]:
+    """The one saved wrapper that suits `model`, with the module's weights in place of their keys."""
+    holders = [state for key, state in checkpoint.get("callbacks", {}).items() if key.startswith(_STATE_KEY)]
+    holders = holders or [checkpoint.get("state_dict", {})]
+    states = [below(holder, path) for holder in holders for path in outermost_paths(holder)]
+    states = [state for state in states if "staleness." in current_records(state, "")]
+    if len(states) > 1:
+        states = [
+            state
+            for state in states
+            if not current_records(state, "")[""].conflict_with(model.saved_as, model.settings)
+        ]
+    if len(states) != 1:
+        raise RuntimeError(
+            f"the checkpoint holds {len(states)} calibrations for this wrapper, not one. With "
+            "save_weights_only=True it holds one only if the wrapper is a child of the LightningModule"
+        )
+    return {
+        key: checkpoint["state_dict"][value] if isinstance(value, str) else value
+        for key, value in states[0].items()
+    }
+
+
+def _matches_its_weights(state: State) -> bool:
+    saved = current_records(state, "")["staleness."].values
+    weights = {key: value for key, value in below(state, "encoder.").items() if isinstance(value, Tensor)}
+    return encoder_matches(weights, saved.get("checksums", {}), saved["sampled_checksums"]) is not False

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from torchcal.layers.state import FORMAT_VERSION
+from torchcal.state.format import FORMAT_VERSION
 
 from . import CASES, outputs_of
 

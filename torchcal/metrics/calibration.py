@@ -6,14 +6,16 @@ are judged by their top label. Equal-width bins are `(lower, upper]`, with 0 in 
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..functional.checks import as_probabilities, as_targets, as_weights, check_choice, check_count
-from ..functional.numerics import running_sum, sum_by
+from .._core.checks import check_choice, check_count
+from .._core.conversion import as_probabilities, as_targets, as_weights
+from .._core.grouping import running_sum, sum_by
+from .._core.types import Numbers
 
 MAX_BINS = 1_000_000
 
@@ -35,7 +37,7 @@ class Reliability(NamedTuple):
         return float(shares @ gaps if norm == "l1" else (shares @ gaps.square()).sqrt())
 
 
-def top_label(probabilities: Any, targets: Any) -> tuple[Tensor, Tensor]:
+def top_label(probabilities: Numbers, targets: Numbers) -> tuple[Tensor, Tensor]:
     """Checked `[N]` confidences, and whether each one's event happened."""
     probabilities = as_probabilities(probabilities)
     targets = as_targets(targets, probabilities)
@@ -88,7 +90,12 @@ def _equal_mass_bins(confidence: Tensor, weights: Tensor, n_bins: int) -> Tensor
 
 
 def reliability(
-    probabilities: Any, targets: Any, n_bins: int = 10, *, weights: Any = None, binning: str = "width"
+    probabilities: Numbers,
+    targets: Numbers,
+    n_bins: int = 10,
+    *,
+    weights: Numbers | None = None,
+    binning: str = "width",
 ) -> Reliability:
     """The bins behind a reliability diagram. Arguments as for `expected_calibration_error`."""
     check_count(n_bins, "n_bins", 1, MAX_BINS)
@@ -107,7 +114,12 @@ def reliability(
 
 
 def expected_calibration_error(
-    probabilities: Any, targets: Any, n_bins: int = 10, *, weights: Any = None, binning: str = "width"
+    probabilities: Numbers,
+    targets: Numbers,
+    n_bins: int = 10,
+    *,
+    weights: Numbers | None = None,
+    binning: str = "width",
 ) -> float:
     """The mean of `|accuracy − confidence|` over the bins, weighted by their shares.
 
@@ -127,21 +139,36 @@ def expected_calibration_error(
 
 
 def maximum_calibration_error(
-    probabilities: Any, targets: Any, n_bins: int = 10, *, weights: Any = None, binning: str = "width"
+    probabilities: Numbers,
+    targets: Numbers,
+    n_bins: int = 10,
+    *,
+    weights: Numbers | None = None,
+    binning: str = "width",
 ) -> float:
     """The largest gap of any filled bin, for `[N]` or `[N, C]` probabilities and `[N]` targets."""
     return reliability(probabilities, targets, n_bins, weights=weights, binning=binning).error("max")
 
 
 def rms_calibration_error(
-    probabilities: Any, targets: Any, n_bins: int = 10, *, weights: Any = None, binning: str = "width"
+    probabilities: Numbers,
+    targets: Numbers,
+    n_bins: int = 10,
+    *,
+    weights: Numbers | None = None,
+    binning: str = "width",
 ) -> float:
     """The root mean square gap over the bins, for `[N]` or `[N, C]` probabilities and `[N]` targets."""
     return reliability(probabilities, targets, n_bins, weights=weights, binning=binning).error("l2")
 
 
 def classwise_calibration_error(
-    probabilities: Any, targets: Any, n_bins: int = 10, *, weights: Any = None, binning: str = "width"
+    probabilities: Numbers,
+    targets: Numbers,
+    n_bins: int = 10,
+    *,
+    weights: Numbers | None = None,
+    binning: str = "width",
 ) -> float:
     """The mean over the columns of `[N, C]` probabilities of each one's ECE against its own class."""
     probabilities = as_probabilities(probabilities)

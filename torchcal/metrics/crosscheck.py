@@ -1,10 +1,11 @@
 """Our ECE beside torchmetrics'."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._core.types import Numbers
 from ..errors import warn
 from .calibration import equal_width_bins, expected_calibration_error, top_label
 
@@ -17,7 +18,7 @@ class CrossCheck(NamedTuple):
     difference: float
 
 
-def cross_check(probabilities: Any, targets: Any, n_bins: int = 10) -> CrossCheck:
+def cross_check(probabilities: Numbers, targets: Numbers, n_bins: int = 10) -> CrossCheck:
     """The ECE of `[N]` or `[N, C]` probabilities by torchcal and by torchmetrics, and the gap between.
 
     torchmetrics' bins are `[lower, upper)`, with one more for 1.0, so values on an edge can give a

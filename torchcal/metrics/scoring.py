@@ -1,35 +1,34 @@
 """Proper scoring rules, and the measures of verification and of prediction sets."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from ..functional.checks import as_flags, as_predictions, as_probabilities, as_targets, as_tensor, as_weights
-from ..functional.numerics import running_sum, sum_by
-from ..functional.sorting import dense_ranks
+from .._core.conversion import as_flags, as_predictions, as_probabilities, as_targets, as_tensor, as_weights
+from .._core.grouping import running_sum, sum_by
+from .._core.sorting import dense_ranks
+from .._core.types import Numbers
+from ..calibration.losses import nll_of_logits, squared_errors
 
 
-def _mean(values: Tensor, weights: Any) -> float:
+def _mean(values: Tensor, weights: Numbers | None) -> float:
     weights = as_weights(weights, len(values), values.device)
     if weights is None:
         return float(values.double().mean())
     return float(weights @ values.double().where(weights > 0, 0.0) / weights.sum())
 
 
-def brier_score(probabilities: Any, targets: Any, *, weights: Any = None) -> float:
+def brier_score(probabilities: Numbers, targets: Numbers, *, weights: Numbers | None = None) -> float:
     """The mean squared error of `[N]` probabilities, or of `[N, C]` ones summed over the classes."""
     probabilities = as_probabilities(probabilities).double()
     targets = as_targets(targets, probabilities)
-    if probabilities.ndim == 1:
-        return _mean((probabilities - targets.double()).square(), weights)
-    true = probabilities.gather(1, targets[:, None])[:, 0]
-    return _mean(probabilities.square().sum(1) - 2 * true + 1, weights)
+    return _mean(squared_errors(probabilities, targets), weights)
 
 
-def negative_log_likelihood(probabilities: Any, targets: Any, *, weights: Any = None) -> float:
+def negative_log_likelihood(
+    probabilities: Numbers, targets: Numbers, *, weights: Numbers | None = None
+) -> float:
     """The mean of `−log` of the target's probability, in nats, for `[N]` or `[N, C]` probabilities."""
     probabilities = as_probabilities(probabilities)
     targets = as_targets(targets, probabilities)
@@ -40,9 +39,7 @@ def negative_log_likelihood(probabilities: Any, targets: Any, *, weights: Any = 
 
 def logit_nll(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> float:
     """`negative_log_likelihood` from logits, which stays finite where a probability would round to 0."""
-    if logits.ndim == 1:
-        return _mean(softplus(logits.where(~targets, -logits).double(), threshold=40), weights)
-    return -_mean(logits.log_softmax(1).gather(1, targets[:, None])[:, 0], weights)
+    return _mean(nll_of_logits(logits.double() if logits.ndim == 1 else logits, targets), weights)
 
 
 def balance(same: Tensor, weights: Tensor) -> Tensor:
@@ -53,7 +50,9 @@ def balance(same: Tensor, weights: Tensor) -> Tensor:
     return weights / (2 * totals[same.long()])
 
 
-def _trials(values: Any, name: str, same: Any, weights: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _trials(
+    values: Numbers, name: str, same: Numbers, weights: Numbers | None
+) -> tuple[Tensor, Tensor, Tensor]:
     values = as_predictions(values, name).double()
     if values.ndim != 1 or values.isnan().any():
         raise ValueError(f"{name} must have shape [N] and hold no NaN, but have shape {list(values.shape)}")
@@ -62,7 +61,7 @@ def _trials(values: Any, name: str, same: Any, weights: Any) -> tuple[Tensor, Te
     return values, same, balance(same, torch.ones_like(values) if weights is None else weights)
 
 
-def cllr(log_likelihood_ratios: Any, same: Any, *, weights: Any = None) -> float:
+def cllr(log_likelihood_ratios: Numbers, same: Numbers, *, weights: Numbers | None = None) -> float:
     """The cost of `[N]` natural-log likelihood ratios, in bits: 0 is perfect, and 1 tells nothing.
 
     It is the NLL with matches and non-matches weighted equally, so rare matches cannot flatter it.
@@ -70,7 +69,7 @@ def cllr(log_likelihood_ratios: Any, same: Any, *, weights: Any = None) -> float
     return logit_nll(*_trials(log_likelihood_ratios, "log_likelihood_ratios", same, weights)) / math.log(2)
 
 
-def equal_error_rate(scores: Any, same: Any, *, weights: Any = None) -> float:
+def equal_error_rate(scores: Numbers, same: Numbers, *, weights: Numbers | None = None) -> float:
     """The rate at which misses equal false matches, for `[N]` scores where larger means less alike.
 
     >>> equal_error_rate([1, 2, 3, 4], [1, 0, 1, 0])
@@ -85,7 +84,7 @@ def equal_error_rate(scores: Any, same: Any, *, weights: Any = None) -> float:
     return float(torch.lerp(false_matches[after - 1], false_matches[after], share))
 
 
-def _as_sets(prediction_sets: Any) -> Tensor:
+def _as_sets(prediction_sets: Numbers) -> Tensor:
     sets = as_tensor(prediction_sets, "prediction_sets")
     if sets.ndim != 2 or not sets.numel() or (sets != sets.bool()).any():
         raise ValueError(
@@ -94,12 +93,12 @@ def _as_sets(prediction_sets: Any) -> Tensor:
     return sets.bool()
 
 
-def coverage(prediction_sets: Any, targets: Any, *, weights: Any = None) -> float:
+def coverage(prediction_sets: Numbers, targets: Numbers, *, weights: Numbers | None = None) -> float:
     """The share of `[N, C]` boolean sets that hold their `[N]` targets."""
     sets = _as_sets(prediction_sets)
     return _mean(sets.gather(1, as_targets(targets, sets)[:, None])[:, 0], weights)
 
 
-def set_size(prediction_sets: Any, *, weights: Any = None) -> float:
+def set_size(prediction_sets: Numbers, *, weights: Numbers | None = None) -> float:
     """The mean number of labels in `[N, C]` boolean sets."""
     return _mean(_as_sets(prediction_sets).sum(1), weights)

@@ -6,7 +6,9 @@ import torch
 import torchmetrics
 from torch import Tensor
 
-from ..functional.checks import as_tensor, check_choice, check_count
+from .._core.checks import check_choice, check_count
+from .._core.conversion import as_tensor
+from .._core.types import Numbers
 from .calibration import MAX_BINS, Reliability, reliability
 
 
@@ -30,10 +32,13 @@ class CalibrationError(torchmetrics.Metric):
         self.norm = check_choice(norm, "norm", ("l1", "l2", "max"))
         self.add_state("sums", torch.zeros(n_bins, 3, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, probabilities: Any, targets: Any, weights: Any = None) -> None:
+    def update(self, probabilities: Numbers, targets: Numbers, weights: Numbers | None = None) -> None:
         """Add `[N]` or `[N, C]` probabilities, their `[N]` targets and optional `[N]` weights."""
         weightless = weights is not None and not as_tensor(weights, "weights").any()
-        if (len(probabilities) or len(targets)) and not weightless:
+        is_empty = not (
+            as_tensor(probabilities, "probabilities").numel() or as_tensor(targets, "targets").numel()
+        )
+        if not is_empty and not weightless:
             bins = reliability(probabilities, targets, self.n_bins, weights=weights)
             self.sums = self.sums + torch.stack(bins, dim=1).to(self.sums.device)
 

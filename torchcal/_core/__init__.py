@@ -1,0 +1,1 @@
+"""Conversion, validation, precision and chunking, which every other folder uses."""

@@ -1,0 +1,30 @@
+"""Seeded orders, and sums by group."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def permutation(n: int, device: torch.device, seed: int = 0) -> Tensor:
+    """A seeded shuffle that is the same on every device and leaves the global generators alone."""
+    return torch.from_numpy(np.random.default_rng(seed).permutation(n)).to(device)
+
+
+def by_first_appearance(labels: Tensor) -> Tensor:
+    """Number the classes in the order they are met, so that renaming them changes no seeded choice."""
+    classes, labels = labels.unique(return_inverse=True)
+    positions = torch.arange(len(labels), device=labels.device)
+    firsts = positions.new_full(classes.shape, len(labels)).scatter_reduce(0, labels, positions, "amin")
+    return firsts.argsort().argsort()[labels]
+
+
+def sum_by(groups: Tensor, values: Tensor, n_groups: int) -> Tensor:
+    """Sum the rows of `values` by group. Unlike a weighted `bincount`, deterministic mode allows it."""
+    return values.new_zeros(n_groups, *values.shape[1:]).index_add_(0, groups, values)
+
+
+def running_sum(values: Tensor, dim: int = 0) -> Tensor:
+    """`cumsum`, which deterministic mode refuses for floats on CUDA."""
+    if values.is_cuda and not torch.compiler.is_compiling() and torch.are_deterministic_algorithms_enabled():
+        return values.cpu().cumsum(dim).to(values.device)
+    return values.cumsum(dim)

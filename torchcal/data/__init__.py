@@ -1,0 +1,1 @@
+"""The one data path: batches, labels, the encoder, copies and ranks."""

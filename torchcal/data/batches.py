@@ -1,0 +1,94 @@
+"""Tell the forms of a data argument apart."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset
+
+from .._core.types import Unpack
+
+COLUMNS = ("sources", "groups", "ids", "relevant")
+"""What may come with each item, besides its label."""
+
+
+class Batch(NamedTuple):
+    parts: tuple[Any, ...]  # (x,), (x, labels) or (x1, x2, same)
+    columns: dict[str, Any]
+
+
+class Data(NamedTuple):
+    """A call's data arguments: the parts of one batch, or one iterable of batches."""
+
+    arguments: tuple[Any, ...]
+    columns: dict[str, Any]  # given by name, for all the items in their order
+
+    def batches(self, unpack: Unpack | None) -> Iterator[Batch]:
+        if len(self.arguments) != 1:
+            yield _batch_of(self.arguments, None)
+            return
+        (source,) = self.arguments
+        if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
+            raise TypeError("got a Dataset, which yields single items: wrap it in a DataLoader")
+        if isinstance(source, str) or not isinstance(source, Iterable):
+            raise TypeError(
+                f"expected a batch's parts or an iterable of batches, but got {type(source).__name__}"
+            )
+        if isinstance(source, Mapping) or _is_parts(source):
+            yield _batch_of(source, unpack)
+        elif _is_input(source):
+            yield _batch_of(source, None)
+        else:
+            for batch in source:
+                yield _batch_of(batch, unpack)
+
+
+def data_of(*parts: Any, **columns: Any) -> Data:
+    """A call's data, less the arguments that were left at None."""
+    arguments = tuple(part for part in parts if part is not None)
+    if not arguments:
+        raise TypeError("got no data: pass (x, labels) or an iterable of batches")
+    return Data(arguments, {name: column for name, column in columns.items() if column is not None})
+
+
+def _batch_of(batch: Any, unpack: Unpack | None) -> Batch:
+    if unpack is not None:
+        batch = unpack(batch)
+        if isinstance(batch, Mapping) and ("x" in batch or "x1" in batch):
+            return _named_batch(batch)
+    if _is_input(batch) or not isinstance(batch, tuple | list):
+        return Batch((batch,), {})
+    if len(batch) == 2 and batch[1] is None:
+        return Batch((batch[0],), {})
+    if len(batch) == 2 and _is_pair(batch[0]):
+        return Batch((*batch[0], batch[1]), {})
+    return Batch(tuple(batch), {})
+
+
+def _named_batch(named: Mapping[str, Any]) -> Batch:
+    part_names = ("x", "labels") if "x" in named else ("x1", "x2", "same")
+    if unknown := named.keys() - {*part_names, *COLUMNS}:
+        raise ValueError(
+            f"unpack returned the names {sorted(unknown)}, but it may use only {[*part_names, *COLUMNS]}"
+        )
+    return Batch(*data_of(*map(named.get, part_names), **{name: named.get(name) for name in COLUMNS}))
+
+
+def _is_input(x: Any) -> bool:
+    if isinstance(x, tuple | list):
+        return bool(x) and isinstance(x[0], str)
+    return isinstance(x, Mapping) or hasattr(x, "__array__")
+
+
+def _is_pair(x: Any) -> bool:
+    return isinstance(x, tuple | list) and len(x) == 2 and all(map(_is_input, x))
+
+
+def _is_parts(source: Any) -> bool:
+    """Whether a sequence ends in labels, and so is one batch, not several."""
+    if not isinstance(source, tuple | list) or len(source) not in (2, 3):
+        return False
+    last = source[-1]
+    if hasattr(last, "shape"):
+        return tuple(last.shape[1:]) in ((), (1,))
+    return isinstance(last, tuple | list) and bool(last) and np.isscalar(last[0])

@@ -1,0 +1,186 @@
+"""Call the user's network, whatever its signature."""
+
+import inspect
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.conversion import as_tensor
+from .._core.precision import at_least_float32
+from .._core.types import Embed, Encoder
+from .inputs import as_input, length_of, moved, rows_of
+from .modes import in_eval_mode
+
+BATCH_SIZE = 256  # items that the network sees at a time
+_TOWER_GAP = 1e-2  # two embeddings of one item that differ by more than this share come from two towers
+
+
+class Caller:
+    """How to call an encoder. It holds no reference to it, so copies of a wrapper stay apart."""
+
+    def __init__(self, encoder: Any, embed: Embed | None, argument: str = "embed") -> None:
+        self.embed = embed
+        self.names: list[str] = []
+        self.required: list[str] = []
+        self.takes_any_keyword = False
+        if isinstance(embed, str) and not callable(getattr(encoder, embed, None)):
+            raise ValueError(f"{argument}={embed!r} names no method of {type(encoder).__name__}")
+        if not (embed is None or isinstance(embed, str) or callable(embed)):
+            raise TypeError(f"{argument} must be a method's name or a function, but got {embed!r}")
+        if encoder is not None and not callable(encoder) and embed is None:
+            raise TypeError(f"encoder must be a torch.nn.Module, but got {type(encoder).__name__}")
+        if encoder is not None and not callable(embed):
+            self._inspect(encoder, embed or "forward")
+
+    def embeddings(self, encoder: Any, x: Any, device: torch.device) -> Tensor:
+        """`[B, D]`, in at least float32."""
+        x = as_input(x)
+        if encoder is None and self.embed is None:
+            return _as_embeddings(x, x).to(device)
+        return _in_batches(encoder, lambda x: (self._embed_one(encoder, x),), (x,), device)[0]
+
+    def pair_embeddings(self, encoder: Any, x1: Any, x2: Any, device: torch.device) -> tuple[Tensor, ...]:
+        """Two `[B, D]`, from a network that takes both inputs at once."""
+        return _in_batches(encoder, lambda x1, x2: self._embed_two(encoder, x1, x2), as_pair(x1, x2), device)
+
+    def pair_outputs(self, encoder: Any, x1: Any, x2: Any, device: torch.device) -> Tensor:
+        """`[B]`, from a network that judges pairs itself."""
+
+        def judge(x1: Any, x2: Any) -> tuple[Tensor]:
+            return (one_per_pair(self._target(encoder)(x1, x2), length_of(x1), "the network"),)
+
+        return _in_batches(encoder, judge, as_pair(x1, x2), device)[0]
+
+    def takes_pairs(self, x: Any) -> bool:
+        return len(self.required) == 2 and not self._takes_keywords(x)
+
+    def _embed_one(self, encoder: Any, x: Any) -> Tensor:
+        if callable(self.embed):
+            return _as_embeddings(self.embed(encoder, x), x)
+        if self._takes_keywords(x):
+            keywords = {name: x[name] for name in x if self.takes_any_keyword or name in self.names}
+            return _as_embeddings(self._target(encoder)(**keywords), x)
+        if not self.takes_pairs(x):
+            return _as_embeddings(self._target(encoder)(x), x)
+        first, second = self._embed_two(encoder, x, x)
+        if not torch.compiler.is_compiling() and (first - second).norm() > _TOWER_GAP * first.norm():
+            raise ValueError(
+                "the network embeds its two inputs differently, so an item has no single embedding: "
+                "pass listed pairs (x1, x2, same), or pick one tower with embed="
+            )
+        return first
+
+    def _embed_two(self, encoder: Any, x1: Any, x2: Any) -> tuple[Tensor, Tensor]:
+        outputs = self._target(encoder)(x1, x2)
+        if not isinstance(outputs, tuple | list) or len(outputs) != 2:
+            raise ValueError(
+                "a network that takes two inputs must return two embeddings. If it returns a match "
+                'probability or logit, pass score="probability" or score="logit"; otherwise pass embed='
+            )
+        return _as_embeddings(outputs[0], x1), _as_embeddings(outputs[1], x2)
+
+    def _target(self, encoder: Any) -> Callable[..., Any]:
+        return getattr(encoder, self.embed) if isinstance(self.embed, str) else encoder
+
+    def _takes_keywords(self, x: Any) -> bool:
+        if not isinstance(x, dict) or not all(name in x for name in self.required):
+            return False
+        if len(self.names) == 1 and len(x) > 1 and not self.takes_any_keyword:
+            return False
+        return any(name in x for name in self.names) if self.names else self.takes_any_keyword
+
+    def _inspect(self, encoder: Any, method: str) -> None:
+        encoder = getattr(encoder, "_orig_mod", encoder)  # under torch.compile
+        if isinstance(encoder, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            return self._inspect(encoder.module, method)
+        function = getattr(encoder, method, encoder)
+        if isinstance(function, torch.ScriptMethod):
+            arguments = function.schema.arguments[1:]
+            self.names = [argument.name for argument in arguments]
+            self.required = [argument.name for argument in arguments if not argument.has_default_value()]
+            return None
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.names = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        return None
+
+
+def placement(encoder: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """The device and dtype of a network's first floating weight."""
+    if isinstance(encoder, nn.Module):
+        for weight in chain(encoder.parameters(), encoder.buffers()):
+            if weight.is_floating_point():
+                return weight.device, weight.dtype
+    return None, None
+
+
+def one_per_pair(output: Any, n_pairs: int, source: str) -> Tensor:
+    if isinstance(output, Tensor) and output.numel() == n_pairs and output.ndim <= 2:
+        return at_least_float32(output.reshape(n_pairs))
+    got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+    raise ValueError(f"{source} must return one value a pair, a tensor of shape [{n_pairs}], not {got}")
+
+
+def as_pair(x1: Any, x2: Any) -> tuple[Any, Any]:
+    x1, x2 = as_input(x1), as_input(x2)
+    if length_of(x1) != length_of(x2):
+        raise ValueError(f"x1 and x2 must have the same length, not {length_of(x1)} and {length_of(x2)}")
+    return x1, x2
+
+
+def _in_batches(
+    encoder: Any, call: Callable[..., tuple[Tensor, ...]], inputs: tuple[Any, ...], device: torch.device
+) -> tuple[Tensor, ...]:
+    home, dtype = placement(encoder)
+
+    def run(rows: slice) -> tuple[Tensor, ...]:
+        return tuple(
+            out.to(device) for out in call(*(moved(rows_of(x, rows), home or device, dtype) for x in inputs))
+        )
+
+    def run_all() -> tuple[Tensor, ...]:
+        length = length_of(inputs[0])
+        if torch.compiler.is_compiling() or length <= BATCH_SIZE:
+            return run(slice(None))
+        chunks = [run(slice(start, start + BATCH_SIZE)) for start in range(0, length, BATCH_SIZE)]
+        return tuple(torch.cat(outputs) for outputs in zip(*chunks, strict=True))
+
+    return in_eval_mode(encoder, run_all)
+
+
+def _as_embeddings(output: Any, x: Any) -> Tensor:
+    if not isinstance(output, Tensor) and not hasattr(output, "__array__"):
+        raise TypeError(
+            f"expected embeddings of shape [B, D], but got a {type(output).__name__}: give the wrapper "
+            "an encoder that returns them, or pass embed=lambda net, x: ... to say how to get them"
+        )
+    output = as_tensor(output, "embeddings")
+    if output.shape[2:] == (1, 1):  # a convolutional network cut off after its pooling
+        output = output[:, :, 0, 0]
+    if output.ndim != 2 or output.shape[0] != length_of(x) or not output.shape[1]:
+        raise ValueError(
+            f"embeddings must have shape [B, D] with B = {length_of(x)}, but got {list(output.shape)}"
+        )
+    return at_least_float32(output)
+
+
+def unbind(encoder: Encoder | None, embed: Embed | None) -> tuple[Encoder | None, Embed | None]:
+    """A bound method as its module and its name, so that modes and weights are seen as with the module."""
+    owner = getattr(encoder, "__self__", None)
+    if encoder is None or not isinstance(owner, nn.Module):
+        return encoder, embed
+    if embed is not None:
+        raise ValueError("pass the module itself as the encoder when embed= says how to call it")
+    if encoder in (owner.forward, owner.__call__):
+        return owner, None
+    names = [
+        name
+        for name in dir(type(owner))
+        if getattr(type(owner), name, None) is getattr(encoder, "__func__", encoder)
+    ]
+    return owner, names[0] if names else encoder.__name__

@@ -1,0 +1,1 @@
+"""Enrolled items, and the indexes that find their neighbours."""

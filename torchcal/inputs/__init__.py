@@ -1,1 +1,0 @@
-"""The one data path: from what users hold to embeddings, labels and checked tensors."""

@@ -1,1 +1,0 @@
-"""The stateful parts that every wrapper is built from."""

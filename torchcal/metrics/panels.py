@@ -1,0 +1,53 @@
+"""What a report's figure shows, as plain numbers."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+
+class Distributions(NamedTuple):
+    """A panel of two score histograms over shared edges, with named thresholds."""
+
+    edges: np.ndarray
+    different: np.ndarray
+    same: np.ndarray
+    thresholds: dict[str, list[float]]
+
+
+class Bars(NamedTuple):
+    """A panel of rates by cluster or class: for each series its values and its target."""
+
+    title: str
+    names: Sequence[int | str]
+    series: dict[str, tuple[list[float], float]]
+
+
+class Lines(NamedTuple):
+    """A panel of curves, such as precision against the share answered."""
+
+    title: str
+    x_label: str
+    y_label: str
+    series: dict[str, tuple[np.ndarray, np.ndarray]]
+    points: Mapping[str, tuple[float, float]] = {}  # marked operating points
+    log_axes: bool = False
+
+
+Panel = Distributions | Bars | Lines
+
+
+def distributions(
+    scores: Tensor, same: Tensor, weights: Tensor, thresholds: dict[str, list[float]]
+) -> Distributions:
+    values, kinds, mass = (part.numpy(force=True) for part in (scores, same, weights))
+    finite = np.isfinite(values)
+    # Sized by the bulk of the distinct scores, so that an outlier does not squeeze the picture.
+    low, high = np.quantile(values[finite], [0.0005, 0.9995]) if finite.any() else (0, 1)
+    edges = np.histogram_bin_edges([], 60, (low, high + 1e-6 * abs(high)))
+    different, matching = (
+        np.histogram(values[rows], edges, weights=mass[rows])[0] / max(mass[rows].sum(), 1e-30)
+        for rows in (~kinds, kinds)
+    )
+    return Distributions(edges, different, matching, thresholds)

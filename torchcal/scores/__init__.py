@@ -1,0 +1,1 @@
+"""What makes a score of two embeddings, and what `fit` learns."""

@@ -1,0 +1,1 @@
+"""The layer base, and the saved format with its migrations."""

@@ -1,0 +1,89 @@
+"""Build the module that a saved state describes."""
+
+import os
+from collections.abc import Mapping
+from typing import IO, Any
+
+import torch
+
+from .._core.types import Embed, Encoder, ScoreFunction, Unpack
+from .format import State, below, outermost_paths, read_header
+from .layer import TYPES, Layer
+from .migrations import old_pickles, saved_settings
+
+_NETWORKS = ("encoder.", "scorer.function.")
+
+
+def load(
+    state_or_path: State | str | os.PathLike[str] | IO[bytes],
+    encoder: Encoder | None = None,
+    *,
+    weights_only: bool = True,
+    embed: Embed | None = None,
+    embed_query: Embed | None = None,
+    unpack: Unpack | None = None,
+    score: ScoreFunction | None = None,
+) -> Any:
+    """Build the right module for a saved state, with the saved settings, and load the state into it.
+
+    Args:
+        state_or_path: a `state_dict()`, or a file that `torch.save` or safetensors wrote it to. It may be
+            the state of a larger module that holds one torchcal module.
+        encoder: the network, which takes the saved weights. Without one, inputs are embeddings.
+        weights_only: False also opens a whole pickled module. That runs code, so trust the file.
+        embed: as for the constructor.
+        embed_query: likewise.
+        unpack: likewise.
+        score: the function that the saved module was built with, if it was.
+
+    >>> import torchcal
+    >>> state = torchcal.ConformalHead(alpha=0.25).calibrate([1.0, 2.0, 3.0]).state_dict()
+    >>> torchcal.load(state).threshold()
+    3.0
+    """
+    given = {"encoder": encoder, "embed": embed, "embed_query": embed_query, "unpack": unpack, "score": score}
+    arguments = {name: value for name, value in given.items() if value is not None}
+    saved: Any = state_or_path
+    if isinstance(saved, str | os.PathLike) and os.fspath(saved).endswith(".safetensors"):
+        from safetensors.torch import load_file
+
+        saved = load_file(saved)
+    elif not isinstance(saved, Mapping):
+        unpickling: dict[str, Any] = {} if weights_only else {"pickle_module": old_pickles}
+        saved = torch.load(saved, map_location="cpu", weights_only=weights_only, **unpickling)
+
+    if isinstance(saved, old_pickles.Relic):
+        pickled = {
+            name: value for name, value in old_pickles.arguments_of(saved).items() if value is not None
+        }
+        return _build(old_pickles.state_of(saved), pickled | arguments)
+    if isinstance(saved, Layer):
+        return _build(saved.state_dict(), saved._unsaved_arguments() | arguments) if arguments else saved
+    return _build(_only_module(saved), arguments)
+
+
+def _only_module(saved: Any) -> State:
+    paths = outermost_paths(saved) if isinstance(saved, Mapping) else []
+    if len(paths) != 1:
+        raise RuntimeError(
+            f"expected the state of one torchcal module, but found {len(paths)}. "
+            "For a Lightning checkpoint, use torchcal.lightning.load_calibration"
+        )
+    return below(saved, paths[0])
+
+
+def _build(state: State, arguments: dict[str, Any]) -> Layer:
+    settings = saved_settings(state)
+    if settings.get("score") == "callable" and "score" not in arguments:
+        raise ValueError("this state was calibrated with a score function: pass the same one as score=")
+    module = TYPES[read_header(state, "")["type"]](**settings | arguments)
+
+    # Either side may lack a network: a state can serve stored embeddings, or hold no weights.
+    saved_weights = {key: value for key, value in state.items() if key.startswith(_NETWORKS)}
+    weights = {key: value for key, value in module.state_dict().items() if key.startswith(_NETWORKS)}
+    complete = {key: value for key, value in state.items() if key not in saved_weights}
+    for network in _NETWORKS:
+        taken = saved_weights if below(saved_weights, network) and below(weights, network) else weights
+        complete |= {key: value for key, value in taken.items() if key.startswith(network)}
+    module.load_state_dict(complete)
+    return module

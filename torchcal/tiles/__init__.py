@@ -1,0 +1,1 @@
+"""Work on many pairs, a tile at a time, in bounded memory."""

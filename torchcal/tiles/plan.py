@@ -1,0 +1,88 @@
+"""Choose the scale, the precision and the rounding allowances of product tiles, from the items alone."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.chunks import by_rows, rows_per_chunk
+from .._core.outliers import bulk_of, outlier_fences, robust_centre
+from .._core.precision import encoder_noise, rounding_bound, squared_norms
+
+# Bins are even below a floor and widen above it. It lies near the matching pairs' keys, within these.
+_FLOOR_EXPONENTS = -30, -4
+_LOPSIDED = 64  # units between the origin and the bulk, beyond which such bins are too coarse for it
+_RESOLUTION = 500  # roundings that must fit into the spread within a class, or float64 is used
+_USUAL_ALLOWANCE = 1.5  # times the median item's: what needs more is charged to its own pairs
+LARGEST_KEY = 1e30  # sums of a few still fit float32
+
+
+class ProductPlan(NamedTuple):
+    """A pair's key is `(energy − origin) / unit + floor`, of vectors that are centred first."""
+
+    centre: Tensor
+    unit: float
+    origin: float
+    floor: float
+    highest_key: float | None  # of all pairs but outliers'; None where bins must come from a sample
+    dtype: torch.dtype
+    terms: Tensor  # [N]: what each item adds to a key by itself
+    usual_allowance: float  # for one item's rounding; it goes on the bins' edges, where it biases no fit
+    excess_allowances: Tensor  # [N]: beyond the usual
+
+
+def plan_products(vectors: Tensor, offsets: Tensor | None, codes: Tensor) -> ProductPlan:
+    """For `[N, D]` vectors, their `[N]` offsets if any, and their classes."""
+    centre = robust_centre(vectors)
+    radii = by_rows(lambda chunk: squared_norms(chunk - centre), vectors)
+    offsets = torch.zeros_like(radii) if offsets is None else offsets.double()
+    middle_offset = offsets.median()
+    unit = max(_typical(radii), float((offsets - middle_offset).abs().median())) or 1.0
+    origin, highest_energy = _energy_range(radii, offsets)
+
+    spread = min(1.0, _typical(_radii_within_classes(vectors, centre, codes)) / unit or 1.0)
+    lowest_exponent, highest_exponent = _FLOOR_EXPONENTS
+    floor = 2.0 ** min(highest_exponent, max(lowest_exponent, math.floor(math.log2(spread))))
+    # Dot products of very unequal lengths put the origin far below the bulk.
+    is_lopsided = 2 * float(middle_offset) - origin > _LOPSIDED * unit
+    highest_key = None if is_lopsided else (highest_energy - origin) / unit + floor
+
+    float32_error = rounding_bound(vectors.shape[1], torch.float32) * float(bulk_of(radii)[1]) / unit
+    needs_float64 = is_lopsided or spread < _RESOLUTION * float32_error or radii.max() > LARGEST_KEY * unit
+    dtype = torch.float64 if needs_float64 else torch.float32
+    if needs_float64 and vectors.dtype != dtype:
+        radii = by_rows(lambda chunk: squared_norms(chunk.double() - centre), vectors)
+
+    terms = (radii + offsets - origin / 2) / unit + floor / 2
+    product_errors = rounding_bound(vectors.shape[1], dtype) * (radii / unit + terms.abs())
+    # An encoder can give a duplicate different last bits.
+    encoder_errors = encoder_noise(vectors.dtype) * (radii + centre.double().square().sum()) / unit
+    allowances = product_errors + encoder_errors
+    usual = min(float(allowances.max()), _USUAL_ALLOWANCE * float(allowances.median()))
+    excess = (allowances - usual).clamp(min=0)
+    return ProductPlan(centre, unit, origin, floor, highest_key, dtype, terms, usual, excess)
+
+
+def _typical(sizes: Tensor) -> float:
+    positive = sizes[sizes > 0]
+    return float(positive.median()) if len(positive) else 0.0
+
+
+def _radii_within_classes(vectors: Tensor, centre: Tensor, codes: Tensor) -> Tensor:
+    sizes = codes.bincount()
+    sums = vectors.new_zeros(len(sizes), vectors.shape[1])
+    size = rows_per_chunk(vectors.shape[1], vectors.device)
+    for chunk, classes in zip(vectors.split(size), codes.split(size), strict=True):
+        sums.index_add_(0, classes, chunk - centre)
+    means = sums.div_(sizes[:, None])
+    return by_rows(
+        lambda chunk, classes: (chunk - centre).sub_(means[classes]).square_().sum(1), vectors, codes
+    )
+
+
+def _energy_range(radii: Tensor, offsets: Tensor) -> tuple[float, float]:
+    """Bounds on the energy of all pairs but outliers'."""
+    largest_radius = torch.minimum(radii.max(), outlier_fences(radii.sqrt())[1].square())
+    lowest_offset = torch.maximum(offsets.min(), outlier_fences(offsets)[0])
+    return 2 * float(lowest_offset), float(4 * largest_radius + 2 * offsets.max())

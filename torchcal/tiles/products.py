@@ -1,0 +1,77 @@
+"""Turn a rectangle of pairs into keys: numbers in the order of their scores, made to be binned."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._core.chunks import rows_per_chunk
+from .._core.precision import inner_products, rounding_bound, widen
+from .grids import FloatGrid, Grid, sampled_grid
+from .plan import LARGEST_KEY, ProductPlan, plan_products
+from .protocols import Geometry
+
+_LOW_MARGIN, _HIGH_MARGIN = 1 / 8, 1 / 100  # beyond the planned range of keys, for their rounding
+_BINS_A_SAMPLED_PAIR = 4  # each pair gives a sampled grid several edges
+
+
+class ProductTiles:
+    """Keys by one matrix product, as `ProductPlan` defines them.
+
+    Each item's own term rides along in two extra columns. So does any rounding allowance that it needs
+    beyond the usual, so that an outlier blurs no pairs but its own.
+    """
+
+    def __init__(self, geometry: Geometry, features: Tensor, codes: Tensor, max_bins: int) -> None:
+        vectors, offsets = geometry.split(features)
+        self.geometry = geometry
+        self.plan = plan = plan_products(vectors, offsets, codes)
+        self.operand = _operand(vectors, plan)
+        self.terms = {
+            rounding: (plan.terms + rounding * plan.excess_allowances).to(plan.dtype)
+            for rounding in (-1, 0, 1)
+        }
+        self._strip: tuple[slice, int, Tensor] | None = None
+        self.grid = self._choose_grid(max_bins)
+
+    def keys(self, rows: slice, columns: slice, rounding: int = 0) -> Tensor:
+        if self._strip is None or self._strip[:2] != (rows, rounding):
+            left = self.operand[rows] * -2
+            left[:, -2] = self.terms[rounding][rows]
+            left[:, -1] = 1
+            self._strip = rows, rounding, left
+        right = self.operand[columns]
+        right[:, -1] = self.terms[rounding][columns]
+        return inner_products(self._strip[2], right)
+
+    def scores_of(self, keys: Tensor, rounding: int = 0) -> Tensor:
+        plan = self.plan
+        if not rounding:
+            return self.geometry.score_of((keys - plan.floor) * plan.unit + plan.origin)
+        moved_keys = widen(keys, rounding) + 2 * rounding * plan.usual_allowance
+        return widen(self.scores_of(moved_keys), rounding)
+
+    def keys_of(self, scores: Tensor, rounding: int) -> Tensor:
+        plan = self.plan
+        keys = (self.geometry.energy_of(scores) - plan.origin) / plan.unit + plan.floor
+        tolerance = rounding_bound(self.operand.shape[1] - 2, plan.dtype)
+        return widen(keys + rounding * tolerance, rounding)
+
+    def _choose_grid(self, max_bins: int) -> Grid:
+        plan = self.plan
+        if plan.highest_key is None:
+            some = slice(0, None, 1 + len(self.operand) // math.isqrt(max_bins // _BINS_A_SAMPLED_PAIR))
+            return sampled_grid(self.keys(some, some).flatten())
+        low = plan.floor * (1 - _LOW_MARGIN)
+        high = min(plan.highest_key * (1 + _HIGH_MARGIN) + plan.floor, LARGEST_KEY)
+        return FloatGrid(low, high, max_bins, self.operand.device)
+
+
+def _operand(vectors: Tensor, plan: ProductPlan) -> Tensor:
+    """`[N, D + 2]`: the centred and scaled vectors, and two columns of ones."""
+    operand = vectors.new_ones(len(vectors), vectors.shape[1] + 2, dtype=plan.dtype)
+    precise = torch.promote_types(plan.dtype, vectors.dtype)
+    size = rows_per_chunk(vectors.shape[1], vectors.device)
+    for target, chunk in zip(operand.split(size), vectors.split(size), strict=True):
+        target[:, :-2] = (chunk.to(precise) - plan.centre) / math.sqrt(plan.unit)
+    return operand

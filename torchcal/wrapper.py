@@ -1,0 +1,174 @@
+"""What every wrapper shares: a network, a device, and the tie between the network and the calibration."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from ._core.precision import float64_device
+from ._core.types import Batches, Embed, Encoder, Inputs, ProcessGroup, Unpack
+from .data.batches import Batch, Data, data_of
+from .data.embedder import Embedder
+from .data.encoders import placement, unbind
+from .data.samples import AnySample, Items
+from .data.staleness import Staleness
+from .state.layer import Layer
+
+Result = TypeVar("Result", bound=type)
+
+
+class Wrapper(Layer):
+    """A network at `.encoder`, or None where inputs are embeddings, and the calibration around it."""
+
+    encoder: Encoder | None
+
+    def __init__(
+        self, encoder: Encoder | None, embed: Embed | None, embed_query: Embed | None, unpack: Unpack | None
+    ) -> None:
+        super().__init__()
+        encoder, embed = unbind(encoder, embed)
+        embedder = Embedder(encoder, embed, embed_query, unpack)
+        super().__setattr__("encoder", encoder)
+        self.embedder = embedder
+        self.staleness = Staleness(embedder)
+        self.register_load_state_dict_post_hook(_after_load)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the calibration and the results are."""
+        return self._device
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether it is ready to predict."""
+        raise NotImplementedError
+
+    @property
+    def stale(self) -> bool:
+        """Whether the encoder, a score module or a temperature inside a score has since changed."""
+        return bool(self.staleness.check())
+
+    def read(self, batches: Batches) -> list[AnySample]:
+        """Embed labelled batches now, for a later `calibrate` or `evaluate` on the joined results."""
+        self.follow_encoder()
+        with torch.no_grad():
+            return self.embedder.read_batches(data_of(batches), self._read_batch, show=False)
+
+    def refresh(self) -> None:
+        """Catch up with a trained encoder: embed enrolled items again, and drop what was learned before."""
+
+    def check_can_refresh(self) -> None:
+        """Raise now if `refresh` would fail after training, for want of the enrolled inputs."""
+
+    def follow_encoder(self) -> None:
+        """Join an encoder that was moved by itself, as Lightning moves it."""
+        device, _ = placement(self.encoder)
+        if device is not None and device.type != "meta":
+            self._move_calibration(float64_device(device))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("embed", "embed_query", "unpack"):
+            raise AttributeError(f"{name} is fixed when a {self.saved_as} is built: build another")
+        if name == "encoder":
+            self.embedder.use(value)
+            self.staleness.look_again()
+        super().__setattr__(name, value)
+
+    def _read_batch(self, batch: Batch, n_before: int) -> AnySample:
+        """One batch of the data that `calibrate` and `evaluate` take."""
+        return self.embedder.items_of(batch, n_before, query=True)
+
+    def _derive(self) -> None:
+        """Rebuild what is derived from several layers' state, after a load or a move."""
+
+    @contextmanager
+    def _learning(self, thorough: bool = True) -> Iterator[bool]:
+        """Wrap a call that learns. It yields whether the encoder has changed, and ends by recording it.
+
+        Args:
+            thorough: False checks the encoder as a prediction does, for calls that must be as cheap.
+        """
+        with self.atomic():
+            self.follow_encoder()
+            changes = self.staleness.check() if thorough else self.staleness.changes()
+            yield "encoder" in changes
+            self.staleness.record(encoder_is_unchanged="encoder" not in changes)
+
+    def _read(self, data: Data, group: ProcessGroup | None) -> AnySample:
+        """Embed the data of `calibrate` or `evaluate`."""
+        sample = self.embedder.read(data, group, self._read_batch)
+        self._move_calibration(sample[0].device)
+        return sample
+
+    def _read_items(self, data: Data, group: ProcessGroup | None, query: bool = False) -> Items:
+        items = self.embedder.read_items(data, group, query)
+        self._move_calibration(items.embeddings.device)
+        return items
+
+    def _embed(self, x: Inputs, query: bool = True) -> Tensor:
+        """`[B, D]` embeddings to predict from."""
+        return self.embedder.check_dimension(self._encode(self.embedder.embeddings, x, query))
+
+    def _encode(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Call one of the embedder's methods for a prediction, which earns time to look for changes."""
+        if torch.compiler.is_compiling():
+            return call(*arguments)
+        start = time.perf_counter()
+        outputs = call(*arguments)
+        self.staleness.earn(time.perf_counter() - start)
+        self._move_calibration((outputs if isinstance(outputs, Tensor) else outputs[0]).device)
+        return outputs
+
+    def _require_calibration(self) -> None:
+        if not self.calibrated:
+            raise RuntimeError(f"this {self.saved_as} is not calibrated: call calibrate(x, labels) first")
+
+    def _move_calibration(self, device: torch.device) -> None:
+        if device != self._device:
+            for _, layer in self._layers():
+                layer._move(device)
+            with torch.inference_mode(False):
+                self._derive()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self._device
+        super()._apply(fn, recurse)
+        self.embedder.pinned |= _names_a_device(fn)
+        if self._device != before:
+            with torch.inference_mode(False):
+                self._derive()
+        return self
+
+    def _unsaved_arguments(self) -> dict[str, Any]:
+        functions = {name: getattr(self.embedder, name) for name in ("embed", "embed_query", "unpack")}
+        return {"encoder": self.encoder, **functions}
+
+    def _replicate_for_data_parallel(self) -> Self:
+        raise TypeError("DataParallel cannot split a calibration: wrap only the encoder in it")
+
+
+def _after_load(wrapper: Wrapper, keys: Any) -> None:
+    with torch.inference_mode(False):
+        wrapper._derive()
+    wrapper.staleness.warn_if_stale()
+
+
+def _names_a_device(convert: Callable[[Tensor], Tensor]) -> bool:
+    """Whether a conversion such as `.to(...)` moves tensors, and does not only cast them."""
+    try:
+        return not convert(torch.empty(0, device="meta")).is_meta
+    except (NotImplementedError, RuntimeError):  # a meta tensor cannot be moved
+        return True
+
+
+def exportable(result: Result) -> Result:
+    """Name a result's type to `torch.export.save`, which otherwise refuses a graph that returns it.
+
+    torch has only a private way to do so. Should it be renamed, all but that saving still works.
+    """
+    with suppress(AttributeError):
+        torch.utils._pytree._register_namedtuple(result, serialized_type_name=f"torchcal.{result.__name__}")
+    return result

@@ -1,1 +1,0 @@
-"""The modules that users put around their networks."""
