@@ -1,0 +1,122 @@
+"""The lowest cut on a confidence above which a stated share of answers is right (Learn then Test).
+
+Cuts are tested from the top down, and the walk stops at the first that fails. A wrong result needs the
+first cut of too little precision to pass its test, which it does with probability at most `delta`. So no
+correction for the number of cuts is needed, as long as the cuts and their order come from other data:
+the pilot.
+
+Reference:
+    Angelopoulos, Bates, Candès, Jordan and Lei, "Learn then Test", arXiv:2110.01052.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.grouping import sum_by
+from .binomial import clopper_pearson
+
+# Steps of 2% of the answers. Finer ones gain little, and give noise more chances to end the walk.
+_N_CUTS = 50
+# The walk starts at the first cut whose margin in the pilot is at least this share of the best. The best
+# itself is often a lucky one, too far down.
+_START_MARGIN = 0.8
+# The first cut should expect this many times the fewest answers that could pass, since that count varies.
+_START_ROOM = 1.5
+# The shares of its wealth that the test of units stakes; it averages over them.
+_STAKES = (0.05, 0.15, 0.3, 0.6, 0.95)
+
+
+class Answers(NamedTuple):
+    """`[N]` answers whose truth is known."""
+
+    confidence: Tensor
+    """Larger is surer, on any scale. NaN is never accepted."""
+    right: Tensor
+    units: Tensor | None = None
+    """Numbers from 0 up. Answers that share one may depend on each other, and together weigh 1."""
+
+
+def answers_needed(precision: float, delta: float) -> int:
+    """The fewest answers, all of them right, that can back `precision`."""
+    return math.ceil(math.log(delta) / math.log(precision))
+
+
+def precision_cut(answers: Answers, pilot: Answers, precision: float, delta: float) -> float:
+    """Accept a confidence at or above the result; it is `inf` where no cut can be backed.
+
+    For all but a share `delta` of draws of `answers`, at least `precision` of what is accepted is right.
+
+    Args:
+        answers: independent of each other, or unit by unit, and of whatever shaped the confidence.
+        pilot: other answers, such as those that the confidence was fitted on. They only place the cuts.
+        precision: the share of accepted answers that must be right.
+        delta: the chance of falling short.
+
+    >>> confidence = torch.linspace(0, 1, 1001)
+    >>> answers = Answers(confidence, confidence > 0.5)
+    >>> round(precision_cut(answers, answers, precision=0.9, delta=0.1), 2)
+    0.46
+    """
+    if not len(answers.right) or not len(pilot.right):
+        return math.inf
+    fewest = _START_ROOM * answers_needed(precision, delta)
+    cuts = _planned_cuts(pilot, precision, smallest_share=fewest / len(answers.right))
+    test = _binomial_test if answers.units is None else _betting_test
+    passed = test(answers, cuts, precision, delta)
+    n_passed = int(passed.cumprod(0).sum())
+    return float(cuts[n_passed - 1]) if n_passed else math.inf
+
+
+def _planned_cuts(pilot: Answers, precision: float, smallest_share: float) -> Tensor:
+    """Falling cuts, from the first that is likely to pass: a failure there ends the walk at once."""
+    ordered = _comparable(pilot.confidence).sort(descending=True).values
+    steps = torch.arange(1, _N_CUTS + 1, device=ordered.device)
+    cuts = ordered[(steps * len(ordered) - 1) // _N_CUTS].unique().flip(0)
+    cuts = cuts.clamp(min=torch.finfo(cuts.dtype).min)  # so that NaN stays below them all
+
+    accepted, wrong = _counts_above(pilot, cuts)
+    large_enough = accepted >= min(smallest_share * len(ordered), float(accepted[-1]))
+    # How far the errors are under their allowance, in proportion to their standard deviation.
+    margins = ((1 - precision) * accepted - wrong) / accepted.clamp(min=1).sqrt()
+    margins = margins.where(large_enough, -math.inf)
+    best = float(margins.max())
+    # Betting takes more evidence than the binomial test, so it starts where there is the most.
+    promising = margins >= (min(best, _START_MARGIN * best) if pilot.units is None else best)
+    return cuts[int(promising.nonzero()[0]) :]
+
+
+def _comparable(confidence: Tensor) -> Tensor:
+    return confidence.double().nan_to_num(-math.inf, math.inf, -math.inf)
+
+
+def _counts_above(answers: Answers, cuts: Tensor) -> tuple[Tensor, Tensor]:
+    """For each cut, how many answers it accepts and how many of those are wrong, in float64."""
+    accepted = _comparable(answers.confidence) >= cuts[:, None]
+    return accepted.sum(1).double(), (accepted & ~answers.right).sum(1).double()
+
+
+def _binomial_test(answers: Answers, cuts: Tensor, precision: float, delta: float) -> Tensor:
+    """For each cut, whether the upper confidence bound on its error rate is low enough."""
+    accepted, wrong = _counts_above(answers, cuts)
+    return clopper_pearson(wrong, accepted, delta) <= 1 - precision
+
+
+def _betting_test(answers: Answers, cuts: Tensor, precision: float, delta: float) -> Tensor:
+    """For each cut, whether a gambler who bets on each unit that the precision holds gets rich enough.
+
+    A unit pays `right − precision` for each accepted answer, over its number of answers. Where the
+    precision falls short that has a negative mean, so the wealth reaches `1 / delta` with a chance of at
+    most `delta` (Markov's inequality).
+    """
+    assert answers.units is not None
+    sizes = answers.units.bincount().clamp(min=1)
+    confidence, pay = _comparable(answers.confidence), answers.right.double() - precision
+    stakes = cuts.new_tensor(_STAKES)[:, None] / precision  # a unit can lose at most `precision`
+    log_wealth = []
+    for cut in cuts:
+        gains = sum_by(answers.units, pay * (confidence >= cut), len(sizes)) / sizes
+        log_wealth.append((stakes * gains).log1p().sum(1).logsumexp(0) - math.log(len(_STAKES)))
+    return torch.stack(log_wealth) >= -math.log(delta)
