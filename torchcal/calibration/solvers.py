@@ -182,6 +182,8 @@ def _fit_affine(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[float
         top_negative, bottom_positive = logits[~targets].max(), logits[targets].min()
         if top_negative >= bottom_positive:
             slopes, offset = fit_logistic(logits[:, None], targets, weights)
+            if slopes[0] > 0 and top_negative == bottom_positive:
+                return *_fit_around_a_tie(logits, targets, weights, top_negative), True
             if slopes[0] > 0:
                 return float(slopes[0]), offset, False
             share = weights[targets].sum() / weights.sum()
@@ -190,6 +192,17 @@ def _fit_affine(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[float
         shifted = logits + shift
     slope, _ = _fit_slope(shifted, targets, weights)
     return slope, shift * slope, True
+
+
+def _fit_around_a_tie(logits: Tensor, targets: Tensor, weights: Tensor, tie: Tensor) -> tuple[float, Tensor]:
+    """Data that is separated but for one shared value, as whole-number scores often are."""
+    tied_positives, tied_negatives = (weights[(logits == tie) & kind].sum() for kind in (targets, ~targets))
+    at_tie = (tied_positives / tied_negatives).log()
+    is_apart = logits != tie
+    slope, _ = _fit_slope(logits[is_apart] - tie, targets[is_apart], weights[is_apart])
+    if logits.max() > tie and at_tie < _HIGHEST_LOGIT:
+        slope = min(slope, float((_HIGHEST_LOGIT - at_tie) / (logits.max() - tie)))
+    return slope, at_tie - slope * tie
 
 
 def _fit_brier(
@@ -250,9 +263,8 @@ def _descend(
     def mean_loss() -> Tensor:
         return weights @ loss(start * factor() + move, targets)
 
-    unit = max(
-        mean_loss().item(), sys.float_info.min
-    )  # rare matches make losses tiny, and tolerances are absolute
+    # Rare matches make losses tiny, and tolerances are absolute.
+    unit = max(mean_loss().item(), sys.float_info.min)
 
     def closure() -> Tensor:
         optimiser.zero_grad()

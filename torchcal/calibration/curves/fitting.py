@@ -1,0 +1,101 @@
+"""Fit a curve: first the line, and then the shape that bends it."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.checks import check_choice
+from ..solvers import Objective, fit_temperature
+from .isotonic import Isotonic
+from .levels import Levels, between, condensed, held_finite, levels_of, typical_fences
+from .line import Straight
+from .shape import Line, Shape, bent
+from .spline import Spline
+
+CurveName = Literal["spline", "line", "isotonic"]
+_SHAPES: dict[str, Shape] = {"spline": Spline(), "line": Straight(), "isotonic": Isotonic()}
+# A cluster is fitted as if it also had this many independent observations from the pool.
+_POOLED_OBSERVATIONS = 30
+
+
+def check_curve(name: CurveName) -> CurveName:
+    return check_choice(name, "curve", _SHAPES)
+
+
+class CurveFit(NamedTuple):
+    """`K` curves, one for each cluster, in float64 on the CPU. Without clusters there is one."""
+
+    temperatures: Tensor  # [K]
+    biases: Tensor  # [K]
+    knots: Tensor  # [J]
+    pieces: Tensor  # [K, J + 1, 3]
+
+    def logit(self, score: Tensor) -> Tensor:
+        """By the first curve."""
+        return float(self.biases[0]) - bent(score, self.knots, self.pieces) / float(self.temperatures[0])
+
+
+def fit_curve(
+    name: CurveName,
+    levels: Levels,
+    n_independent: float | None = None,
+    objective: Objective = "nll",
+    clusters: Sequence[Levels | None] = (),
+) -> CurveFit:
+    """Fit to a weighted sample that holds both kinds of pair, leaving its outliers out.
+
+    Args:
+        name: the shape.
+        levels: the sample, where a larger score means less alike.
+        n_independent: how many independent observations the rarer kind is worth; by default its weight.
+            The fewer, the nearer a spline stays to the line.
+        objective: what the temperature and the bias minimise.
+        clusters: for a curve of each cluster's own, its share of the sample, or None if that is empty.
+            Each is shrunk toward the pooled curve.
+
+    >>> scores = torch.arange(8.0)
+    >>> fit = fit_curve("isotonic", levels_of(scores, torch.tensor([1, 1, 0, 1, 0, 1, 0, 0]).bool()))
+    >>> fit.logit(torch.tensor([2.0, 5.0])).sigmoid()
+    tensor([0.5000, 0.5000])
+    """
+    fences = typical_fences(levels)
+    pooled = between(levels, *fences)
+    if not (pooled.same.any() and pooled.different.any()):
+        pooled = held_finite(levels)
+    pooled = condensed(pooled).cpu()  # small enough that a CPU is the fastest
+    rarer_weight = float(min(pooled.same.sum(), pooled.different.sum()))
+    n_independent = n_independent or rarer_weight
+
+    shape = _SHAPES[name]
+    knots = shape.knots(pooled)
+
+    def fit(sample: Levels) -> tuple[Line, Tensor]:
+        line = _fit_line(sample, "nll")
+        pieces = shape.pieces(sample, knots, line, rarer_weight / n_independent)
+        if objective != "nll":
+            line = _fit_line(sample._replace(score=bent(sample.score, knots, pieces[None])), objective)
+        return line, pieces
+
+    pooled_fit = fit(pooled)
+    pull = _POOLED_OBSERVATIONS / n_independent
+    fits = [
+        pooled_fit if sample is None else fit(_with_pool(between(sample, *fences), pooled, pull))
+        for sample in clusters or [None]
+    ]
+    temperatures, biases = knots.new_tensor([line for line, _ in fits]).T
+    return CurveFit(temperatures, biases, knots, torch.stack([pieces for _, pieces in fits]))
+
+
+def _fit_line(levels: Levels, objective: Objective) -> Line:
+    scores, same, weights = levels.rows()
+    temperature, bias = fit_temperature(-scores, same, weights, bias=True, objective=objective)
+    return Line(temperature, float(bias))
+
+
+def _with_pool(cluster: Levels, pooled: Levels, pull: float) -> Levels:
+    """A cluster's pairs, and all pairs at `pull` times their weight. That shrinks any shape of curve."""
+    lightened = Levels(pooled.score, pooled.same * pull, pooled.different * pull)
+    rows = zip(condensed(cluster).cpu().rows(), lightened.rows(), strict=True)
+    return levels_of(*(torch.cat(columns) for columns in rows))

@@ -1,0 +1,93 @@
+"""A smooth rising curve, whose slope is positive at each knot and changes linearly between them."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, softplus
+
+from .levels import Levels
+from .line import Straight
+from .shape import Line
+
+# Knots lie at these quantiles of the matching scores, since that is where decisions are made.
+_QUANTILES = (0.005, 0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.83, 0.9, 0.95, 0.98, 0.995)
+# With this many independent observations, the slope is expected to change by about the line's own from
+# one knot to the next. With fewer it is held stiffer, which brings the curve back to the line.
+_SUPPLE_AT = 150
+# Even endless data leaves some stiffness, to settle a slope that separated data would make infinite.
+_LEAST_STIFFNESS = 0.01
+# As a share of the line's slope. The curve never goes flat, so probabilities rank pairs as scores do.
+_LEAST_SLOPE = 0.01
+# Knots nearer than this share of their whole span are one knot: float32 could not tell them apart.
+_LEAST_GAP = 1e-6
+_MAX_STEPS, _MAX_HALVINGS, _CONVERGED = 50, 30, 1e-7
+
+
+class Spline:
+    def knots(self, levels: Levels) -> Tensor:
+        if levels.score[levels.same > 0][-1] <= levels.score[levels.different > 0][0]:
+            return levels.score[:0]  # separated data has no shape to learn
+        knots = levels.matching_quantiles(levels.score.new_tensor(_QUANTILES))
+        is_apart = knots.diff() > _LEAST_GAP * (knots[-1] - knots[0])
+        return torch.cat([knots[:1], knots[1:][is_apart]])
+
+    def pieces(self, levels: Levels, knots: Tensor, line: Line, unit_weight: float) -> Tensor:
+        if not len(knots):
+            return Straight().pieces(levels, knots, line, unit_weight)
+        same, total = levels.same / unit_weight, levels.total / unit_weight
+        n_independent = float(min(same.sum(), (total - same).sum()))
+        stiffness = max(_LEAST_STIFFNESS, (_SUPPLE_AT / n_independent) ** 2)
+
+        # The unknowns are the slope of `g` at each knot, and last the logit at the first knot.
+        design = pad(_rise_by_knot(levels.score, knots) / -line.temperature, (0, 1), value=1.0)
+        changes = torch.eye(len(knots), len(knots) + 1).to(knots).diff(dim=0)
+        straight = pad(torch.ones_like(knots), (0, 1), value=line.bias - float(knots[0]) / line.temperature)
+        lowest = pad(torch.full_like(knots, _LEAST_SLOPE), (0, 1), value=-math.inf)
+        fit = _bounded_logistic(design, same, total, stiffness * changes.T @ changes, straight, lowest)
+
+        slopes, first_height = fit[:-1], (line.bias - fit[-1]) * line.temperature
+        heights = first_height + _rise_by_knot(knots, knots) @ slopes
+        bends = pad(slopes.diff() / (2 * knots.diff()), (0, 1))
+        from_each_knot = torch.stack([heights, slopes, bends], dim=1)
+        before_the_first = pad(from_each_knot[:1, :2], (0, 1))
+        return torch.cat([before_the_first, from_each_knot])
+
+
+def _rise_by_knot(score: Tensor, knots: Tensor) -> Tensor:
+    """`[M, J]`: how far `g` has risen since the first knot, for each unit of slope at each knot."""
+    widths = knots.diff()
+    covered = (score[:, None] - knots[:-1]).clamp(min=0).minimum(widths)
+    by_right_knot = covered.square() / (2 * widths)
+    rise = pad(covered - by_right_knot, (0, 1)) + pad(by_right_knot, (1, 0))
+    rise[:, 0] += (score - knots[0]).clamp(max=0)
+    rise[:, -1] += (score - knots[-1]).clamp(min=0)
+    return rise
+
+
+def _bounded_logistic(
+    design: Tensor, same: Tensor, total: Tensor, penalty: Tensor, start: Tensor, lowest: Tensor
+) -> Tensor:
+    """Minimise the NLL of `design @ x` plus `x @ penalty @ x / 2`, for `x >= lowest`, by projected Newton."""
+
+    def loss_at(x: Tensor) -> float:
+        logits = design @ x
+        return float(same @ softplus(-logits) + (total - same) @ softplus(logits) + x @ penalty @ x / 2)
+
+    x, loss = start, loss_at(start)
+    for _ in range(_MAX_STEPS):
+        probability = (design @ x).sigmoid()
+        gradient = design.T @ (total * probability - same) + penalty @ x
+        hessian = (design.T * (total * probability * (1 - probability))) @ design + penalty
+        is_free = (x > lowest) | (gradient < 0)
+        step = torch.zeros_like(x)
+        step[is_free] = torch.linalg.pinv(hessian[is_free][:, is_free], hermitian=True) @ gradient[is_free]
+        for halvings in range(_MAX_HALVINGS):
+            trial = (x - step / 2**halvings).maximum(lowest)
+            gain = loss - loss_at(trial)
+            if gain >= 0:
+                x, loss = trial, loss - gain
+                break
+        if not gain > _CONVERGED * loss:
+            break
+    return x
