@@ -12,7 +12,8 @@ from ._core.precision import float64_device
 from ._core.types import Batches, Embed, Encoder, Inputs, ProcessGroup, Unpack
 from .data.batches import Batch, Data, data_of
 from .data.embedder import Embedder
-from .data.encoders import placement, unbind
+from .data.encoders import unbind
+from .data.modes import placement
 from .data.samples import AnySample, Items
 from .data.staleness import Staleness
 from .state.layer import Layer

@@ -86,6 +86,9 @@ def reusing_a_buffer():
         lambda: (X, LABELS),
         lambda: [(X[:100], LABELS[:100]), (X[:0], []), (X[100:], LABELS[100:].tolist())],
         reusing_a_buffer,
+        lambda: TensorDataset(X, LABELS),
+        lambda: list(zip(X, LABELS, strict=True)),
+        lambda: list(zip(X.tolist(), map(str, LABELS.tolist()), strict=True)),
     ],
 )
 def test_batch_forms(source):
@@ -151,7 +154,6 @@ class TwoTowers(nn.Module):
 @pytest.mark.parametrize(
     ("encoder", "data", "cause"),
     [
-        (None, (TensorDataset(X, LABELS),), "DataLoader"),
         (None, (X, [1, "a"] * 150), "mix integers and strings"),
         (None, (X, LABELS.float() + 2**25), "too large"),
         (None, (as_text(X), LABELS), "encoder"),

@@ -1,12 +1,14 @@
 """Tell the forms of a data argument apart."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import Dataset, IterableDataset
+from torch import Tensor
 
 from .._core.types import Unpack
+from .data_sets import batches_of_data_set, is_data_set
+from .inputs import is_single_item
 
 COLUMNS = ("sources", "groups", "ids", "relevant")
 """What may come with each item, besides its label."""
@@ -23,24 +25,26 @@ class Data(NamedTuple):
     arguments: tuple[Any, ...]
     columns: dict[str, Any]  # given by name, for all the items in their order
 
-    def batches(self, unpack: Unpack | None) -> Iterator[Batch]:
+    def batches(self, unpack: Unpack | None, are_embeddings: bool = False) -> Iterator[Batch]:
+        """`are_embeddings` says that there is no encoder, so that a batch must be a matrix."""
         if len(self.arguments) != 1:
             yield _batch_of(self.arguments, None)
             return
         (source,) = self.arguments
-        if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
-            raise TypeError("got a Dataset, which yields single items: wrap it in a DataLoader")
-        if isinstance(source, str) or not isinstance(source, Iterable):
+        if is_single_item(source) or _is_list_of_vectors(source, are_embeddings):
+            yield Batch((source,), {})
+        elif is_data_set(source):
+            yield from (_batch_of(batch, unpack) for batch in batches_of_data_set(source))
+        elif not isinstance(source, Iterable):
             raise TypeError(
                 f"expected a batch's parts or an iterable of batches, but got {type(source).__name__}"
             )
-        if isinstance(source, Mapping) or _is_parts(source):
+        elif isinstance(source, Mapping) or _is_parts(source):
             yield _batch_of(source, unpack)
         elif _is_input(source):
             yield _batch_of(source, None)
         else:
-            for batch in source:
-                yield _batch_of(batch, unpack)
+            yield from (_batch_of(batch, unpack) for batch in source)
 
 
 def data_of(*parts: Any, **columns: Any) -> Data:
@@ -75,9 +79,23 @@ def _named_batch(named: Mapping[str, Any]) -> Batch:
 
 
 def _is_input(x: Any) -> bool:
-    if isinstance(x, tuple | list):
-        return bool(x) and isinstance(x[0], str)
+    if isinstance(x, Sequence) and not isinstance(x, str):
+        return len(x) > 0 and is_single_item(x[0])
     return isinstance(x, Mapping) or hasattr(x, "__array__")
+
+
+def _is_list_of_vectors(source: Any, are_embeddings: bool) -> bool:
+    """Two flat arrays could also be an encoder's integer inputs and their labels."""
+    if not isinstance(source, tuple | list) or not source:
+        return False
+    kinds = [_kind_of_vector(vector) for vector in (source[0], source[-1])]
+    return None not in kinds and (are_embeddings or kinds == [float, float])
+
+
+def _kind_of_vector(x: Any) -> type | None:
+    if isinstance(x, Tensor | np.ndarray) and x.ndim == 1:
+        x = x[:1].tolist()
+    return type(x[0]) if isinstance(x, list) and x and isinstance(x[0], int | float) else None
 
 
 def _is_pair(x: Any) -> bool:

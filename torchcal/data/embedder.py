@@ -10,11 +10,14 @@ from torch import Tensor
 from .._core.progress import progress
 from .._core.types import Embed, Encoder, Inputs, ProcessGroup, Unpack
 from ..state.layer import Layer
+from .adapters import is_sentence_transformer
 from .batches import Batch, Data
-from .encoders import Caller, as_pair, placement
+from .bits import as_bits
+from .encoders import Caller, as_batches, as_pair
 from .fingerprints import Probe
-from .inputs import as_input, length_of
+from .inputs import as_input, is_single_item, length_of
 from .labels import as_label_lists, as_labels
+from .modes import placement
 from .ranks import gather, place_of
 from .samples import AnySample, Items, JudgedPairs, Pairs, Sample, join, on_device, size_of
 
@@ -47,16 +50,28 @@ class Embedder(Layer, saved_as="Embedder"):
             raise TypeError(f"unpack must be a function of a batch, but got {unpack!r}")
         self._refer_to(embed=embed, embed_query=embed_query, unpack=unpack)
         self.pinned = False
+        self._score, self._uses_prompts = "euclidean", False
         self.probes: dict[bool, Probe] = {}  # a few recent inputs, for documents and for queries
         self._declare(dimension=None)
         self.use(encoder)
 
     def use(self, encoder: Encoder | None) -> None:
-        caller = Caller(encoder, self.embed)
-        query_caller = (
-            caller if self.embed_query is None else Caller(encoder, self.embed_query, "embed_query")
-        )
+        embed, embed_query = self.embed, self.embed_query
+        if self._uses_prompts and is_sentence_transformer(encoder) and embed is None and embed_query is None:
+            has_prompts = any(getattr(encoder, "prompts", {}).values())
+            embed, embed_query = ("encode_document", "encode_query") if has_prompts else (None, None)
+        caller = Caller(encoder, embed)
+        query_caller = caller if embed_query is None else Caller(encoder, embed_query, "embed_query")
         self._refer_to(encoder=encoder, _callers={False: caller, True: query_caller})
+
+    def use_prompts(self) -> None:
+        """Give queries and documents their own prompts, where the encoder has such."""
+        self._uses_prompts = True
+        self.use(self.encoder)
+
+    def serve(self, score: str) -> None:
+        """Say which score the outputs are for, since some need them in a form of their own."""
+        self._score = score
 
     @property
     def is_symmetric(self) -> bool:
@@ -70,16 +85,21 @@ class Embedder(Layer, saved_as="Embedder"):
 
     def embeddings(self, x: Inputs, query: bool = False) -> Tensor:
         """`[B, D]`, in at least float32, of any dimension."""
-        return self._callers[query].embeddings(self.encoder, x, self._destination(x))
+        return self._decoded(self._raw_embeddings(x, query))
+
+    def training_embeddings(self, x: Inputs) -> Tensor:
+        """`[B, D]` from one call of the encoder, in its own mode and on its own device."""
+        return self._callers[False].training_embeddings(self.encoder, x, self._destination(x))
 
     def pair_embeddings(self, x1: Inputs, x2: Inputs) -> tuple[Tensor, Tensor]:
         """Two `[B, D]`. `x1` is embedded as a query."""
-        x1, x2 = as_input(x1), as_input(x2)
+        x1, x2 = as_batches(x1, x2)
         caller = self._callers[False]
         if self.is_symmetric and caller.takes_pairs(x1):
             first, second = caller.pair_embeddings(self.encoder, x1, x2, self._destination(x1))
         else:
-            first, second = as_pair(self.embeddings(x1, query=True), self.embeddings(x2))
+            first, second = as_pair(self._raw_embeddings(x1, query=True), self._raw_embeddings(x2))
+        first, second = self._decoded(first), self._decoded(second)
         if first.shape != second.shape:
             raise ValueError(
                 f"x1 and x2 have embeddings of other shapes: {[*first.shape]} and {[*second.shape]}"
@@ -88,7 +108,7 @@ class Embedder(Layer, saved_as="Embedder"):
 
     def pair_outputs(self, x1: Inputs, x2: Inputs) -> Tensor:
         """`[B]`, from a network that judges pairs itself."""
-        return self._callers[False].pair_outputs(self.encoder, x1, x2, self._destination(x1))
+        return self._callers[False].pair_outputs(self.encoder, x1, x2, self._destination(x1), self._score)
 
     def check_dimension(self, embeddings: Tensor) -> Tensor:
         if self.dimension not in (None, embeddings.shape[1]):
@@ -125,7 +145,7 @@ class Embedder(Layer, saved_as="Embedder"):
         samples: list[AnySample] = []
         n_rows = 0
         with progress(None, "embedding", show and self.encoder is not None) as bar:
-            for batch in data.batches(self.unpack):
+            for batch in data.batches(self.unpack, self.takes_embeddings):
                 if batch.parts and not length_of(as_input(batch.parts[0])):
                     continue
                 sample = _with_columns(read_batch(batch, n_rows), batch.columns)
@@ -151,7 +171,9 @@ class Embedder(Layer, saved_as="Embedder"):
 
     def check_form(self, data: Data) -> None:
         """Refuse data of no known form, without embedding any."""
-        for batch in data.batches(self.unpack):
+        for batch in data.batches(self.unpack, self.takes_embeddings):
+            if is_single_item(batch.parts[0]):
+                raise TypeError(f"expected a batch or an iterable of batches, but got {batch.parts[0]!r}")
             lengths = {length_of(as_input(part)) for part in batch.parts}
             if len(lengths) != 1:
                 raise ValueError(f"a batch's parts must have the same length, not {sorted(lengths)}")
@@ -161,6 +183,12 @@ class Embedder(Layer, saved_as="Embedder"):
         """Hold on to a few inputs, in memory only. Running `call` on them again shows a changed network."""
         if not self.takes_embeddings:
             self.probes = self.probes | {query: Probe.of(call, inputs)}
+
+    def _raw_embeddings(self, x: Inputs, query: bool = False) -> Tensor:
+        return self._callers[query].embeddings(self.encoder, x, self._destination(x))
+
+    def _decoded(self, embeddings: Tensor) -> Tensor:
+        return as_bits(embeddings, self.dimension) if self._score == "hamming" else embeddings
 
     def _destination(self, x: Any) -> torch.device:
         is_free = not self.pinned and self._device.type == "cpu" and isinstance(x, Tensor) and x.is_cuda

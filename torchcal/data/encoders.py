@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +11,15 @@ from torch import Tensor, nn
 from .._core.conversion import as_tensor
 from .._core.precision import at_least_float32
 from .._core.types import Embed, Encoder
-from .inputs import as_input, length_of, moved, rows_of
-from .modes import in_eval_mode
+from .adapters import (
+    embed_sentences,
+    is_cross_encoder,
+    is_sentence_transformer,
+    judge_sentences,
+    prepare_images,
+)
+from .inputs import as_input, length_of, moved, repeated, rows_of
+from .modes import in_eval_mode, placement
 
 BATCH_SIZE = 256  # items that the network sees at a time
 _TOWER_GAP = 1e-2  # two embeddings of one item that differ by more than this share come from two towers
@@ -22,6 +29,8 @@ class Caller:
     """How to call an encoder. It holds no reference to it, so copies of a wrapper stay apart."""
 
     def __init__(self, encoder: Any, embed: Embed | None, argument: str = "embed") -> None:
+        if is_sentence_transformer(encoder) and embed in (None, "encode", "encode_query", "encode_document"):
+            embed = partial(embed_sentences, method=str(embed or "encode"))
         self.embed = embed
         self.names: list[str] = []
         self.required: list[str] = []
@@ -46,11 +55,25 @@ class Caller:
         """Two `[B, D]`, from a network that takes both inputs at once."""
         return _in_batches(encoder, lambda x1, x2: self._embed_two(encoder, x1, x2), as_pair(x1, x2), device)
 
-    def pair_outputs(self, encoder: Any, x1: Any, x2: Any, device: torch.device) -> Tensor:
+    def training_embeddings(self, encoder: Any, x: Any, device: torch.device) -> Tensor:
+        """`embeddings` of the whole batch at once, with the network in its own mode."""
+        if encoder is None and self.embed is None:
+            return self.embeddings(encoder, x, device)
+        home, dtype = placement(encoder)
+        x = moved(as_input(x), home or device, dtype)
+        if self.takes_pairs(x):  # dropout would make its two outputs differ
+            return self._embed_two(encoder, x, x)[0]
+        return self._embed_one(encoder, x)
+
+    def pair_outputs(self, encoder: Any, x1: Any, x2: Any, device: torch.device, score: str) -> Tensor:
         """`[B]`, from a network that judges pairs itself."""
 
         def judge(x1: Any, x2: Any) -> tuple[Tensor]:
-            return (one_per_pair(self._target(encoder)(x1, x2), length_of(x1), "the network"),)
+            if is_cross_encoder(encoder):
+                outputs = judge_sentences(encoder, x1, x2, as_probability=score == "probability")
+            else:
+                outputs = self._target(encoder)(x1, x2)
+            return (one_per_pair(outputs, length_of(x1), "the network"),)
 
         return _in_batches(encoder, judge, as_pair(x1, x2), device)[0]
 
@@ -60,6 +83,11 @@ class Caller:
     def _embed_one(self, encoder: Any, x: Any) -> Tensor:
         if callable(self.embed):
             return _as_embeddings(self.embed(encoder, x), x)
+        if is_cross_encoder(encoder):
+            raise ValueError(
+                'a CrossEncoder has no embeddings: give it to CalibratedSiamese with score="logit"'
+            )
+        x = prepare_images(encoder, x)
         if self._takes_keywords(x):
             keywords = {name: x[name] for name in x if self.takes_any_keyword or name in self.names}
             return _as_embeddings(self._target(encoder)(**keywords), x)
@@ -110,15 +138,6 @@ class Caller:
         return None
 
 
-def placement(encoder: Any) -> tuple[torch.device | None, torch.dtype | None]:
-    """The device and dtype of a network's first floating weight."""
-    if isinstance(encoder, nn.Module):
-        for weight in chain(encoder.parameters(), encoder.buffers()):
-            if weight.is_floating_point():
-                return weight.device, weight.dtype
-    return None, None
-
-
 def one_per_pair(output: Any, n_pairs: int, source: str) -> Tensor:
     if isinstance(output, Tensor) and output.numel() == n_pairs and output.ndim <= 2:
         return at_least_float32(output.reshape(n_pairs))
@@ -126,11 +145,30 @@ def one_per_pair(output: Any, n_pairs: int, source: str) -> Tensor:
     raise ValueError(f"{source} must return one value a pair, a tensor of shape [{n_pairs}], not {got}")
 
 
-def as_pair(x1: Any, x2: Any) -> tuple[Any, Any]:
+def as_batches(x1: Any, x2: Any) -> tuple[Any, Any]:
+    """Both sides as batches. An item that lacks the other side's first dimension is a batch of one."""
     x1, x2 = as_input(x1), as_input(x2)
-    if length_of(x1) != length_of(x2):
-        raise ValueError(f"x1 and x2 must have the same length, not {length_of(x1)} and {length_of(x2)}")
+    if isinstance(x1, Tensor) and isinstance(x2, Tensor):
+        if x1.ndim and x1.shape == x2.shape[1:]:
+            return x1[None], x2
+        if x2.ndim and x2.shape == x1.shape[1:]:
+            return x1, x2[None]
     return x1, x2
+
+
+def as_pair(x1: Any, x2: Any) -> tuple[Any, Any]:
+    """Two batches of one length. One item goes with each of the other side's."""
+    x1, x2 = as_batches(x1, x2)
+    n_first, n_second = length_of(x1), length_of(x2)
+    if n_first == n_second:
+        return x1, x2
+    if n_first == 1:
+        return repeated(x1, n_second), x2
+    if n_second == 1:
+        return x1, repeated(x2, n_first)
+    raise ValueError(
+        f"x1 and x2 must have the same length, or one be a single item, not {n_first} and {n_second}"
+    )
 
 
 def _in_batches(
@@ -162,6 +200,8 @@ def _as_embeddings(output: Any, x: Any) -> Tensor:
     output = as_tensor(output, "embeddings")
     if output.shape[2:] == (1, 1):  # a convolutional network cut off after its pooling
         output = output[:, :, 0, 0]
+    if output.ndim == 3 and output.shape[1] == 1:  # a speaker model's one frame
+        output = output[:, 0]
     if output.ndim != 2 or output.shape[0] != length_of(x) or not output.shape[1]:
         raise ValueError(
             f"embeddings must have shape [B, D] with B = {length_of(x)}, but got {list(output.shape)}"

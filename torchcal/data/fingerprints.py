@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from .._core.chunks import CPU_BUDGET
 from .._core.precision import without_autocast
-from .encoders import placement
 from .inputs import rows_of
+from .modes import placement
 
 _ROUNDINGS = (
     (),

@@ -1,6 +1,7 @@
 """Convert, slice and move what an encoder is fed."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,16 @@ def as_input(x: Any) -> Any:
         return x
     if isinstance(x, Mapping):
         return {name: as_input(value) for name, value in x.items()}
-    if isinstance(x, str) or not hasattr(x, "__len__"):
+    if is_single_item(x):
+        return [x]
+    if not hasattr(x, "__len__"):
         raise TypeError(f"a batch must be a tensor, an array, a dict or a list, but got {type(x).__name__}")
-    if isinstance(x, tuple | list):
+    if isinstance(x, Sequence):
+        x = list(x)
         if x and isinstance(x[0], Tensor):
-            return torch.stack(list(x))
+            return torch.stack(x)
         if not x or not isinstance(x[0], int | float | list | tuple | np.ndarray):
-            return list(x)
+            return x
     array = np.asanyarray(x)
     if array.dtype.kind == "O" and array.size and isinstance(array.flat[0], int | float | list | np.ndarray):
         array = np.array(array.tolist())  # a pandas column of vectors, or a frame of nullable numbers
@@ -61,3 +65,19 @@ def item_hashes(x: Any) -> np.ndarray:
     factors = np.random.default_rng(0).integers(2**62, size=rows.shape[1]) | 1
     chunks = rows.split(rows_per_chunk(rows.shape[1], torch.device("cpu")))
     return np.concatenate([chunk.float().numpy(force=True).view(np.int32) @ factors for chunk in chunks])
+
+
+def repeated(x: Any, times: int) -> Any:
+    """A batch of one as a longer one."""
+    if isinstance(x, dict):
+        return {name: repeated(value, times) for name, value in x.items()}
+    return x.expand(times, *x.shape[1:]) if isinstance(x, Tensor) else x * times
+
+
+def is_single_item(x: Any) -> bool:
+    """Whether it is a text, a path or an image, which can be no batch."""
+    return isinstance(x, str | os.PathLike) or is_instance_of(x, "PIL", "Image")
+
+
+def is_instance_of(value: Any, package: str, name: str) -> bool:
+    return any(cls.__name__ == name and cls.__module__.startswith(package) for cls in type(value).__mro__)

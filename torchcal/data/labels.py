@@ -26,6 +26,8 @@ def as_labels(values: Labels, name: str = "labels", length: int | None = None) -
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     # Left to itself NumPy would turn [1, "a"] into strings, and [2**63, -1] into floats.
     array = np.array(values, dtype=object if isinstance(values, Sequence) else None)
+    if not array.ndim and length == 1:  # the label of a single item
+        array = array[None]
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim != 1 or length not in (None, len(array)):

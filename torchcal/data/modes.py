@@ -1,7 +1,8 @@
-"""Run a network in eval mode and give it back as it was, also from several threads."""
+"""Run a network in eval mode and give it back as it was, also from several threads; and find where it is."""
 
 import threading
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -52,3 +53,12 @@ def _restore(modes: Modes) -> None:
         if module.training != training:
             module.train(training)
         module.training = training
+
+
+def placement(encoder: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """The device and dtype of a network's first floating weight."""
+    if isinstance(encoder, nn.Module):
+        for weight in chain(encoder.parameters(), encoder.buffers()):
+            if weight.is_floating_point():
+                return weight.device, weight.dtype
+    return None, None

@@ -1,5 +1,7 @@
 """What a pair score is. Larger always means less alike."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from .._core.precision import widen
@@ -11,6 +13,8 @@ from ..tiles.protocols import Tiles
 class Score(Layer):
     """Turns each embedding into features once, then scores pairs of features."""
 
+    name: ClassVar[str]
+    """What `score=` calls it."""
     needs_fit = False
 
     def fit(self, embeddings: Tensor, codes: Tensor, new_classes: bool) -> None:

@@ -51,6 +51,8 @@ class Geometric(Score):
 class Euclidean(Geometric, saved_as="Euclidean"):
     """The distance."""
 
+    name = "euclidean"
+
     def _score(self, first: Tensor, second: Tensor) -> Tensor:
         return torch.linalg.vector_norm(first - second, dim=-1)
 
@@ -64,9 +66,10 @@ class Euclidean(Geometric, saved_as="Euclidean"):
 class Cosine(Geometric, saved_as="Cosine"):
     """`1 − cosine`, as half a squared distance, which does not cancel. A zero vector scores 1."""
 
+    name = "cosine"
+
     def features(self, embeddings: Tensor) -> Tensor:
-        lengths = torch.linalg.vector_norm(embeddings, dim=-1, keepdim=True)
-        return embeddings / lengths.masked_fill(lengths == 0, 1.0)
+        return _unit_vectors(embeddings)
 
     def _score(self, first: Tensor, second: Tensor) -> Tensor:
         return ((first - second).square().sum(-1) + _is_zero(first) + _is_zero(second)) / 2
@@ -81,6 +84,35 @@ class Cosine(Geometric, saved_as="Cosine"):
         return 2 * score
 
 
+class Normalized(Euclidean, saved_as="Normalized"):
+    """The distance between unit vectors, as contrastive and triplet losses mostly use it."""
+
+    name = "normalized"
+
+    def features(self, embeddings: Tensor) -> Tensor:
+        return _unit_vectors(embeddings)
+
+
+class Hamming(Geometric, saved_as="Hamming"):
+    """The number of bits that differ, which is the energy of vectors of zeros and ones."""
+
+    name = "hamming"
+
+    def _score(self, first: Tensor, second: Tensor) -> Tensor:
+        return (first - second).abs().sum(-1)
+
+    def score_of(self, energy: Tensor) -> Tensor:
+        return energy.clamp(min=0)
+
+    def energy_of(self, score: Tensor) -> Tensor:
+        return score
+
+
+def _unit_vectors(embeddings: Tensor) -> Tensor:
+    lengths = torch.linalg.vector_norm(embeddings, dim=-1, keepdim=True)
+    return embeddings / lengths.masked_fill(lengths == 0, 1.0)
+
+
 def _is_zero(features: Tensor) -> Tensor:
     return torch.linalg.vector_norm(features, dim=-1) == 0
 
@@ -88,6 +120,7 @@ def _is_zero(features: Tensor) -> Tensor:
 class Dot(Geometric, saved_as="Dot"):
     """The negated dot product: `(|a − b|² − |a|² − |b|²) / 2`."""
 
+    name = "dot"
     by_product = True
 
     def _score(self, first: Tensor, second: Tensor) -> Tensor:

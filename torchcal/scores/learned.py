@@ -25,6 +25,7 @@ class Learned(Euclidean, saved_as="Learned"):
     Where nothing beat it on the reference data, this is the plain distance.
     """
 
+    name = "learned"
     needs_fit = True
     mean: Tensor
     projection: Tensor
@@ -81,6 +82,7 @@ class Learned(Euclidean, saved_as="Learned"):
 class AbsDiff(Score, saved_as="AbsDiff"):
     """A logistic layer on `|a − b|`, negated and without its bias, which the temperature layer has."""
 
+    name = "absdiff"
     needs_fit = True
     weights: Tensor
 

@@ -47,6 +47,8 @@ def plan_products(vectors: Tensor, offsets: Tensor | None, codes: Tensor) -> Pro
     # Dot products of very unequal lengths put the origin far below the bulk.
     is_lopsided = 2 * float(middle_offset) - origin > _LOPSIDED * unit
     highest_key = None if is_lopsided else (highest_energy - origin) / unit + floor
+    if is_lopsided:  # sampled bins take keys of either sign, and are finest near 0
+        origin = 2 * float(middle_offset)
 
     float32_error = rounding_bound(vectors.shape[1], torch.float32) * float(bulk_of(radii)[1]) / unit
     needs_float64 = is_lopsided or spread < _RESOLUTION * float32_error or radii.max() > LARGEST_KEY * unit
