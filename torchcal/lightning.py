@@ -163,6 +163,8 @@ class CalibrationCallback(_Callback):
             with model.atomic():  # never leave the half's calibration behind
                 model.refresh()  # its warning is one to be seen
                 with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
+                    # Half the data may be too little, but a question that is asked once must be seen.
+                    warnings.filterwarnings("default", ".*Pass new_classes=False")
                     model.calibrate(first, process_group=group)
                     reports.append(model.evaluate(second, process_group=group))
                 model.calibrate(samples[0], process_group=group)

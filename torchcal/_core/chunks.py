@@ -47,3 +47,9 @@ def in_chunks(function: Callable[..., Result], size: int, *columns: Tensor) -> R
 def evenly_spaced(rows: Tensor, limit: int) -> Tensor:
     """At most `limit` of the rows, for a statistic that a sample gives well enough."""
     return rows[:: max(1, math.ceil(len(rows) / limit))]
+
+
+def free_bytes(device: torch.device) -> int:
+    """A CUDA device's memory that a new tensor could have. What torch's cache holds unused counts too."""
+    unclaimed, _ = torch.cuda.mem_get_info(device)
+    return unclaimed + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

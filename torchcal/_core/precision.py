@@ -9,8 +9,8 @@ from torch import Tensor
 from .chunks import by_rows
 
 _FULL_PRECISION = ("none", "ieee")
-# Below this many multiplications, setting oneDNN up costs more than it saves.
-_ONEDNN_WORK, _ONEDNN_ROWS = 2**23, 8
+# Below this many multiplications, setting a convolution up costs more than it saves.
+_CONVOLUTION_WORK, _CONVOLUTION_ROWS = 2**23, 8
 _OTHER_ROUNDINGS = 16  # in an energy besides its sum of products: centring, scaling and the added lengths
 _ENCODER_ROUNDINGS = 16  # by which the batch around an item can move its embedding
 _TIE = 2.0**-21  # four float32 roundings
@@ -28,25 +28,48 @@ def float64_device(device: torch.device) -> torch.device:
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T` for `[M, D]` and `[N, D]`, in the full precision of their dtype.
 
-    Where TF32 or bfloat16 products are switched on it multiplies in float64, which they leave alone.
-    Switching them off would change a global under other threads' feet.
+    The user may have switched on TF32 or bfloat16 products, and switching them off would change a global
+    under other threads' feet. A 1 × 1 convolution is the same product under a setting of its own, and
+    float64 is under none.
     """
-    if left.dtype == torch.float64 or torch.compiler.is_compiling() or _precision_is_lowered(left.device):
-        return (left.double() @ right.double().T).to(left.dtype)
+    if left.dtype == torch.float64 or torch.compiler.is_compiling():
+        return _float64_products(left, right)
+    is_large = (
+        left.numel() * len(right) >= _CONVOLUTION_WORK and min(len(left), len(right)) >= _CONVOLUTION_ROWS
+    )
     with without_autocast(left.device):
-        return _float32_products(left, right)
+        if is_large and _convolution_suits(left.device):
+            return _products_by_convolution(left, right)
+        if _matmul_is_lowered(left.device):
+            return _float64_products(left, right)
+        if left.is_cpu and len(right) == 1:  # MKL's matrix-vector product takes longer than two columns
+            return (left @ right.repeat(2, 1).T)[:, :1]
+        return left @ right.T
 
 
-def _float32_products(left: Tensor, right: Tensor) -> Tensor:
-    large = left.numel() * len(right) >= _ONEDNN_WORK and min(len(left), len(right)) >= _ONEDNN_ROWS
-    if large and left.is_cpu and torch.backends.mkldnn.is_available():
-        # A 1 × 1 convolution is the public way to oneDNN, twice as fast as `torch.mm` on AMD processors.
-        image = left.contiguous()[None, :, None, :].permute(0, 3, 1, 2)
-        product = torch.mkldnn_convolution(image, right[:, :, None, None], None, (0, 0), (1, 1), (1, 1), 1)
-        return product[0, :, :, 0].T
-    if left.is_cpu and len(right) == 1:  # MKL's matrix-vector product takes longer than two columns
-        return (left @ right.repeat(2, 1).T)[:, :1]
-    return left @ right.T
+def _float64_products(left: Tensor, right: Tensor) -> Tensor:
+    return (left.double() @ right.double().T).to(left.dtype)
+
+
+def _convolution_suits(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return _matmul_is_lowered(device) and torch.backends.cudnn.is_available()
+    # It is also the public way to oneDNN, twice as fast as `torch.mm` on AMD processors.
+    onednn: Any = torch.backends.mkldnn
+    return device.type == "cpu" and onednn.is_available() and onednn.conv.fp32_precision in _FULL_PRECISION
+
+
+def _products_by_convolution(left: Tensor, right: Tensor) -> Tensor:
+    image = left.contiguous()[None, :, None, :].permute(0, 3, 1, 2)
+    filters = right[:, :, None, None]
+    geometry: dict[str, Any] = {"padding": (0, 0), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
+    if left.is_cpu:
+        products = torch.mkldnn_convolution(image, filters, None, **geometry)
+    else:
+        products = torch.cudnn_convolution(
+            image, filters, **geometry, benchmark=False, deterministic=True, allow_tf32=False
+        )
+    return products[0, :, :, 0].T
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -55,11 +78,9 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def _precision_is_lowered(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.backends.cuda.matmul.fp32_precision not in _FULL_PRECISION
-    onednn = torch.backends.mkldnn
-    return any(op.fp32_precision not in _FULL_PRECISION for op in (onednn.matmul, onednn.conv))  # type: ignore[attr-defined]
+def _matmul_is_lowered(device: torch.device) -> bool:
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in _FULL_PRECISION
 
 
 def squared_distances(left: Tensor, right: Tensor) -> Tensor:

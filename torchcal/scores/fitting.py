@@ -56,7 +56,7 @@ class Fitting(Layer, saved_as="Fitting"):
     def fit(self, reference: Items | Pairs, group: ProcessGroup | None) -> None:
         """Fit on the user's reference data."""
         distinct = take(reference, is_first(self.originals(reference)))
-        self._learn(distinct, group)
+        self.learn(distinct, group)
         items = as_items(distinct)
         self.by_label = isinstance(reference, Items) and reference.labels is not None
         self.step = _STEP_IN_TOLERANCES * copy_tolerance(items.embeddings) or 1.0
@@ -106,12 +106,12 @@ class Fitting(Layer, saved_as="Fitting"):
             aside, remaining = drawn & firsts, ~drawn
         else:
             aside, remaining = set_aside(originals, share)
-        self._learn(cast(Items | Pairs, take(sample, aside)), group)
+        self.learn(cast(Items | Pairs, take(sample, aside)), group)
         self._clear("hashes", step=1.0, by_label=False, fitted=False)
         rest = take(sample, remaining)
         return Unseen(rest, self.originals(rest), firsts[remaining])
 
-    def _learn(self, reference: Items | Pairs, group: ProcessGroup | None) -> None:
+    def learn(self, reference: Items | Pairs, group: ProcessGroup | None) -> None:
         """One rank fits for all: on GPUs, each rank's own fit could differ in its last bits."""
 
         def learn() -> list[dict[str, Any]]:

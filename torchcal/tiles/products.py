@@ -35,6 +35,10 @@ class ProductTiles:
         self.grid = self._choose_grid(max_bins)
 
     def keys(self, rows: slice, columns: slice, rounding: int = 0) -> Tensor:
+        return inner_products(*self.factors(rows, columns, rounding))
+
+    def factors(self, rows: slice, columns: slice, rounding: int) -> tuple[Tensor, Tensor]:
+        """`[R, D + 2]` and `[C, D + 2]`, whose inner products are the keys."""
         if self._strip is None or self._strip[:2] != (rows, rounding):
             left = self.operand[rows] * -2
             left[:, -2] = self.terms[rounding][rows]
@@ -42,7 +46,7 @@ class ProductTiles:
             self._strip = rows, rounding, left
         right = self.operand[columns]
         right[:, -1] = self.terms[rounding][columns]
-        return inner_products(self._strip[2], right)
+        return self._strip[2], right
 
     def scores_of(self, keys: Tensor, rounding: int = 0) -> Tensor:
         plan = self.plan

@@ -1,0 +1,76 @@
+"""Screening on a GPU: multiply in half precision, and score exactly only the few rows that could matter.
+
+A key is `term(p) − 2 q·p`. Each half-precision key has its worst error taken off, inside the product, so
+it is never above the true one. A query's result is then proven if the last key that the screen let through
+is at least the true `k`-th. Every shape is fixed in advance, so nothing waits for the host.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._core.chunks import by_rows
+from .._core.precision import without_autocast
+from .smallest import products_at, smallest_products
+
+# Of the sizes of a key's terms: each factor, the output and cuBLAS's partial sums round by 2^-11 each.
+_ERROR = 8 * 2.0**-11
+_UNDERFLOW = 2.0**-22  # a coordinate: numbers too small for half precision
+_LONGEST = 64  # times the typical row: a longer one could overflow, and rules the screen out
+_ALIGNMENT = 8  # tensor cores want this multiple of columns
+_EXTRA_COLUMNS = 3  # the term, the allowance for the product, and that for underflow
+_SPARE_ROWS = 16  # let through beyond twice `k`
+_FEWEST_PAIRS = 2**25  # with fewer, launches take longer than the float32 product
+_FEWEST_ROWS_A_CANDIDATE = 32
+
+
+class HalfScreen:
+    """Screens for an `[N, D + 1]` operand of rows and their terms."""
+
+    def __init__(self, operand: Tensor) -> None:
+        self.operand = operand
+        points, terms = operand[:, :-1], operand[:, -1]
+        lengths = torch.linalg.vector_norm(points, dim=1)
+        self.unit = lengths.median()
+        self.origin = terms.median()  # half precision is finest near 0
+        self.is_usable = lengths.max() <= _LONGEST * self.unit
+        terms = (terms - self.origin) / self.unit.square()
+        lengths = lengths / self.unit
+        columns = [terms - _ERROR * terms.abs(), lengths, 1 + lengths + terms.abs()]
+        self.halves = by_rows(
+            lambda chunk, extra: _aligned(chunk / self.unit, extra), points, torch.stack(columns, 1)
+        )
+
+    @staticmethod
+    def suits(n_queries: int, operand: Tensor, k: int) -> bool:
+        sums_in_half = torch.backends.cuda.matmul.allow_fp16_accumulation
+        is_large = n_queries * len(operand) >= _FEWEST_PAIRS
+        return is_large and not sums_in_half and len(operand) >= _FEWEST_ROWS_A_CANDIDATE * _passed(k)
+
+    def smallest(self, factors: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """As `smallest_products`, and `[B]` flags for the queries whose result is proven."""
+        vectors = factors[:, :-1] / self.unit
+        lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
+        shrinkage = lengths.clamp(min=1)  # a query's order stays as it is, and nothing overflows
+        underflow = -_UNDERFLOW * vectors.shape[1] * shrinkage
+        extra = torch.cat([torch.ones_like(lengths), -_ERROR * lengths, underflow], dim=1)
+        halves = _aligned(vectors / shrinkage, extra / shrinkage)
+        with without_autocast(factors.device):
+            floors, rows = smallest_products(
+                halves, self.halves, _passed(k), lambda rows, strip: rows @ strip.T
+            )
+
+        queries = torch.arange(len(rows), device=rows.device)[:, None].expand_as(rows)
+        keys = products_at(factors, self.operand, queries.flatten(), rows.flatten()).view_as(rows)
+        keys, kept = keys.topk(k, largest=False)
+        lowest_left_out = floors[:, -1].float() * shrinkage[:, 0] * self.unit.square() + self.origin
+        return keys, rows.gather(1, kept), (lowest_left_out >= keys[:, -1]) & self.is_usable
+
+
+def _passed(k: int) -> int:
+    return 2 * k + _SPARE_ROWS
+
+
+def _aligned(vectors: Tensor, extra: Tensor) -> Tensor:
+    padding = -(vectors.shape[1] + _EXTRA_COLUMNS) % _ALIGNMENT
+    return pad(torch.cat([vectors, extra], dim=1).half(), (0, padding))
