@@ -1,6 +1,7 @@
 """The warning category, and how torchcal raises it."""
 
 import sys
+import traceback
 import warnings
 from types import FrameType
 
@@ -20,3 +21,9 @@ def warn(message: str) -> None:
 
 def missing_extra(feature: str, extra: str) -> ImportError:
     return ImportError(f'{feature} needs an extra: in the torchcal clone, run pip install ".[{extra}]"')
+
+
+def called_from(package: str) -> bool:
+    """Whether that package is among the callers, for an error that can name it."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__", "").startswith(package) for frame, _ in frames)

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ._core.precision import float64_device
 from ._core.types import Batches, Embed, Encoder, Inputs, ProcessGroup, Unpack
@@ -16,6 +17,7 @@ from .data.encoders import unbind
 from .data.modes import placement
 from .data.samples import AnySample, Items
 from .data.staleness import Staleness
+from .errors import called_from
 from .state.layer import Layer
 
 Result = TypeVar("Result", bound=type)
@@ -147,13 +149,29 @@ class Wrapper(Layer):
         functions = {name: getattr(self.embedder, name) for name in ("embed", "embed_query", "unpack")}
         return {"encoder": self.encoder, **functions}
 
+    # Tools that split a module's tensors up cannot do so with a calibration. Each is met at its first step.
+
     def _replicate_for_data_parallel(self) -> Self:
         raise TypeError("DataParallel cannot split a calibration: wrap only the encoder in it")
+
+    def register_forward_pre_hook(self, hook: Any, **options: Any) -> RemovableHandle:
+        if called_from("torch.distributed.fsdp"):
+            raise TypeError("fully_shard cannot shard a calibration: wrap only the encoder in it")
+        return super().register_forward_pre_hook(hook, **options)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if called_from("torch.distributed.checkpoint"):
+            raise TypeError(
+                "torch.distributed.checkpoint loads into tensors of fixed shapes, which a calibration lacks: "
+                "give it only the encoder, and save the rest of the state with torch.save"
+            )
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
 
 def _after_load(wrapper: Wrapper, keys: Any) -> None:
     with torch.inference_mode(False):
         wrapper._derive()
+    wrapper.follow_encoder()  # `assign=True` may have moved it
     wrapper.staleness.warn_if_stale()
 
 

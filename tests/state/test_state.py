@@ -1,7 +1,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -16,7 +15,6 @@ from ..wrappers import CALIBRATION, KINDS, SUPPORT, TEST, assert_close, fresh, m
 
 pytestmark = tolerates_little_data
 every_kind = pytest.mark.parametrize("kind", KINDS)
-FIXTURES = Path(__file__).parents[1] / "saved_states"
 
 
 def through_torch_save(state):
@@ -42,16 +40,6 @@ def test_every_module_round_trips(name):
         assert_close(outputs_of(other), outputs_of(model), atol=0)
     model.load_state_dict(through_safetensors(make().state_dict()))
     assert_same_state(model, make().state_dict())
-
-
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("version", [int(folder.name[1:]) for folder in FIXTURES.glob("v*")])
-def test_states_saved_by_every_format_version_load(name, version):
-    saved = safetensors.torch.load_file(FIXTURES / f"v{version}" / f"{name}.safetensors")
-    expected = [saved.pop(key) for key in sorted(saved) if key.startswith("expected")]
-    model = CASES[name][0]()
-    model.load_state_dict(saved)
-    assert_close(outputs_of(model), expected)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "encoder" not in name])

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from .arrays import extremes, in_unit_interval
-from .precision import at_least_float32
+from .precision import at_least_float32, float64_device
 from .types import Numbers
 
 
@@ -26,7 +26,8 @@ def as_tensor(values: Numbers, name: str) -> Tensor:
 def _detached(values: Numbers, name: str, device: torch.device | None) -> Tensor:
     tensor = as_tensor(values, name)
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor if device in (None, tensor.device) else tensor.to(device)
+    device = float64_device(device or tensor.device)
+    return tensor if device == tensor.device else tensor.to(device)
 
 
 def as_floats(values: Numbers, name: str, device: torch.device | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .chunks import by_rows
 
+_WITHOUT_FLOAT64 = {"mps"}
 _FULL_PRECISION = ("none", "ieee")
 # Below this many multiplications, setting a convolution up costs more than it saves.
 _CONVOLUTION_WORK, _CONVOLUTION_ROWS = 2**23, 8
@@ -22,7 +23,7 @@ def at_least_float32(values: Tensor) -> Tensor:
 
 def float64_device(device: torch.device) -> torch.device:
     """Where to keep statistics for `device`: Apple's MPS has no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
+    return torch.device("cpu") if device.type in _WITHOUT_FLOAT64 else device
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Data(NamedTuple):
     def batches(self, unpack: Unpack | None, are_embeddings: bool = False) -> Iterator[Batch]:
         """`are_embeddings` says that there is no encoder, so that a batch must be a matrix."""
         if len(self.arguments) != 1:
-            yield _batch_of(self.arguments, None)
+            yield _batch_of_parts(self.arguments)
             return
         (source,) = self.arguments
         if is_single_item(source) or _is_list_of_vectors(source, are_embeddings):
@@ -62,6 +62,10 @@ def _batch_of(batch: Any, unpack: Unpack | None) -> Batch:
             return _named_batch(batch)
     if _is_input(batch) or not isinstance(batch, tuple | list):
         return Batch((batch,), {})
+    return _batch_of_parts(batch)
+
+
+def _batch_of_parts(batch: Sequence[Any]) -> Batch:
     if len(batch) == 2 and batch[1] is None:
         return Batch((batch[0],), {})
     if len(batch) == 2 and _is_pair(batch[0]):

@@ -13,7 +13,6 @@ from ..state.layer import Layer
 from ..state.migrations.version_1 import sampled_checksum
 from .embedder import Embedder
 from .fingerprints import (
-    Glance,
     Probe,
     checksums_of,
     is_distributed,
@@ -22,6 +21,7 @@ from .fingerprints import (
     weights_match,
     weights_of,
 )
+from .glance import Glance
 
 # What a prediction saves up for the probes: a share of the encoder's time, or at least some microseconds.
 _PROBING_SHARE, _PROBING_SECONDS = 0.01, 5e-6

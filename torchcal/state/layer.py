@@ -259,6 +259,8 @@ class Layer(nn.Module):
             return
         arguments = saved_settings(state["state"]) | state["arguments"]
         TYPES[self.saved_as].__init__(self, **arguments)
+        for _, layer in self._layers():
+            layer._move(state["state"]["header"].device)  # where `map_location` put it
         restore_contents(self, state)
 
     def _blank(self) -> "Layer":

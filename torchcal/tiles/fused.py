@@ -12,7 +12,7 @@ from .protocols import Tiles
 
 _FEWEST_ITEMS = 2**15  # with fewer, compiling the kernel once takes longer than it ever saves
 _LANES = 128  # copies of the histogram: additions to one address wait for each other, and these fit the cache
-_BLOCK = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 16, "num_warps": 8, "num_stages": 3}  # measured on an H100
+_BLOCK = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 3}  # measured on an H100
 
 
 def fused_counts(tiles: Tiles, rows: slice, columns: slice, rounding: int) -> Tensor | None:

@@ -1,0 +1,189 @@
+"""A changed network never passes for the calibrated one, and a cast or a move is no change."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import torchcal
+from torchcal import CalibratedSiamese, CalibrationWarning
+
+from ..helpers import assert_same_state, blobs
+from ..wrappers import (
+    CALIBRATION,
+    KINDS,
+    TEST,
+    assert_close,
+    fresh,
+    inputs_for,
+    make_encoder,
+    predict,
+    prepare,
+)
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 8))
+        self.adapter, self.scaling = nn.Linear(8, 8), {"default": 1.0}
+
+    def forward(self, x):
+        return self.layers(x) + self.scaling["default"] * self.adapter(x)
+
+    def encode(self, x):
+        return self(x)
+
+
+def train(encoder, **options):
+    optimiser = torch.optim.AdamW(encoder.parameters(), **options)
+    encoder(TEST[0].to(encoder.adapter.weight)).sum().backward()
+    optimiser.step()
+
+
+CHANGES = {
+    "a step": train,
+    "a fused step": lambda encoder: train(encoder, fused=True),
+    "loaded weights": lambda encoder: encoder.load_state_dict(Adapted().state_dict()),
+    "a new parameter": lambda e: setattr(e.adapter, "bias", nn.Parameter(e.adapter.bias.detach() + 1)),
+    "new data": lambda encoder: setattr(encoder.adapter.bias, "data", encoder.adapter.bias.data + 1),
+    "a scale of 0": lambda encoder: encoder.scaling.update(default=0.0),
+    "a weightless layer": lambda encoder: encoder.layers.append(nn.ReLU()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_very_next_prediction_sees_a_change(change, device):
+    model = CalibratedSiamese(Adapted()).to(device).calibrate(*CALIBRATION)
+    for _ in range(3):
+        assert not predict(model).prediction_set.all()
+    CHANGES[change](model.encoder)
+    with pytest.warns(CalibrationWarning, match="stale"):
+        assert predict(model).prediction_set.all()
+    assert model.stale and not model.calibrate(*CALIBRATION).stale
+
+
+@every_kind
+def test_a_stale_wrapper_keeps_every_label_warns_once_and_guarantees_nothing(kind):
+    model = prepare(fresh(kind, make_encoder()))
+    predict(model)
+    model.encoder[0].weight.data += 0.1
+    with pytest.warns(CalibrationWarning, match="stale") as caught:
+        result, _ = predict(model)._asdict(), predict(model)
+    assert len(caught) == 1 and result.get("prediction_set", torch.tensor(True)).all()
+    assert result.get("probability", torch.tensor(0)).isfinite().all()
+    for name in {"p_values", "match_sets", "enrolled_p_value", "identify", "threshold"} & {*dir(model)}:
+        arguments = {"threshold": {"miss_rate": 0.2}, "identify": {"precision": 0.8}}.get(name, {})
+        with pytest.raises(RuntimeError, match="stale"):
+            getattr(model, name)(*inputs_for(model, TEST[0]) * (name != "threshold"), **arguments)
+
+
+def test_one_row_of_a_large_table_counts():
+    table = nn.Embedding(50_000, 8)
+    table.weight.data[:300] = CALIBRATION[0]
+    model = CalibratedSiamese(table).calibrate(torch.arange(300), CALIBRATION[1])
+    table.weight.data[31_337, 5] += 1
+    assert model.stale
+
+
+def test_a_score_module_and_a_classifiers_temperature_count():
+    class Weighted(nn.Linear):
+        def forward(self, a, b):
+            return super().forward(a - b).norm(dim=1)
+
+    score = Weighted(8, 8)
+    pairs, classifier = prepare(fresh("pairs", score=score)), prepare(fresh("classes"))
+    assert not pairs.stale and not classifier.stale
+    score.weight.data[3, 3] += 1
+    classifier.scaling.log_temperature.data += 0.5
+    assert pairs.stale and classifier.stale and not prepare(classifier).stale
+
+
+def test_a_trained_closure_counts_and_its_probes_are_never_saved():
+    layer = nn.Linear(8, 8)
+    model = CalibratedSiamese(lambda x: layer(x)).calibrate(*CALIBRATION)
+    assert not model.stale
+    assert not any(
+        torch.isin(CALIBRATION[0][:4], value.float()).any() for value in model.state_dict().values()
+    )
+    layer.weight.data.normal_()
+    with pytest.warns(CalibrationWarning, match="stale"):
+        assert predict(model).prediction_set.all()
+
+
+def test_a_network_that_is_random_in_eval_mode_is_not_stale():
+    assert not CalibratedSiamese(lambda x: x + 0.1 * torch.randn_like(x)).calibrate(*CALIBRATION).stale
+
+
+@pytest.mark.parametrize(
+    "casts", [[torch.float16], [torch.bfloat16, torch.float32], [torch.float16, torch.bfloat16]]
+)
+def test_casts_moves_modes_and_copies_are_no_change(casts, device):
+    model = prepare(fresh("pairs", make_encoder()))
+    for cast in casts:
+        model.encoder.to(device, cast)
+    with torch.autocast(device.type, casts[-1], enabled=len(casts) == 1):
+        for other in (model.train(), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert not other.stale and not predict(other).prediction_set.all()
+
+
+def test_putting_the_weights_back_ends_it():
+    model = prepare(fresh("pairs", make_encoder()))
+    model.encoder = make_encoder(1)
+    assert model.stale
+    model.encoder.load_state_dict(make_encoder().state_dict())
+    assert not predict(model).prediction_set.all()
+
+
+def test_predictions_seldom_run_the_probes():
+    encoder, sizes = make_encoder(), []
+    model = prepare(fresh("pairs", encoder))
+    encoder.register_forward_pre_hook(lambda module, args: sizes.append(len(args[0])))
+    for _ in range(100):
+        predict(model, TEST[0][:2])
+    assert sizes.count(1) == 200 and len(sizes) < 220
+
+
+@pytest.mark.parametrize("method", ["forward", "encode"])
+def test_a_bound_method_is_its_module(method):
+    network = Adapted()
+    network.layers = make_encoder()
+    before = copy.deepcopy(network.state_dict())
+    model = CalibratedSiamese(getattr(network, method)).calibrate(*CALIBRATION)
+    expected = CalibratedSiamese(network).calibrate(*CALIBRATION)
+    assert_close(predict(model), predict(expected), atol=0)
+    assert_same_state(model, expected.state_dict())
+    assert_same_state(network, before)
+
+
+@every_kind
+def test_settings_cannot_change_after_the_fact(kind):
+    model = prepare(fresh(kind))
+    for owner in (model, *filter(None, (getattr(model, name, None) for name in ("head", "scaling")))):
+        for name in {*owner.settings, *(["embed", "unpack"] * (owner is model))}:
+            with pytest.raises(AttributeError, match="fixed"):
+                setattr(owner, name, 0.01)
+    assert_close(predict(torchcal.load(model.state_dict())), predict(model), atol=0)
+
+
+def test_sharded_weights_count(tmp_path):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        encoder = fully_shard(nn.Sequential(nn.Linear(8, 8)), mesh=mesh)
+        model = CalibratedSiamese(encoder).calibrate(*blobs(300))
+        assert not model.stale and not predict(model).prediction_set.all()
+        encoder.reshard()
+        encoder[0].weight.data.mul_(2)
+        assert model.stale
+        with pytest.raises(TypeError, match="only the encoder"):
+            predict(fully_shard(prepare(fresh("pairs", make_encoder())), mesh=mesh))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,97 @@
+"""A look at a network that is quick enough for every prediction."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import chain
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+_GLANCED_NUMBERS = 8  # of each weight
+
+_on_accelerators: WeakSet["Glance"] = WeakSet()
+
+
+class Glance:
+    """Tells in microseconds that some modules look as they did. If they do not, the checksums decide.
+
+    It sees every replaced layer, weight or float setting, every step of an optimiser or that autograd counts,
+    and on a CPU a few numbers of each weight, since steps through `.data` are not counted.
+    """
+
+    def __init__(self, networks: Iterable[Any]) -> None:
+        modules = [
+            module for network in networks if isinstance(network, nn.Module) for module in network.modules()
+        ]
+        # A scripted module keeps no plain dicts, and its weights cannot be replaced.
+        scripted = [w for m in modules if isinstance(m, torch.jit.ScriptModule) for w in m.parameters()]
+        modules = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
+        registries = [vars(m)[name] for m in modules for name in ("_parameters", "_buffers", "_modules")]
+        slots = [(registry, key) for registry in registries for key in registry]
+        slots += [slot for module in modules for slot in _float_settings(module)]
+        self._registries = registries
+        self._holders, self._keys = [holder for holder, _ in slots], [key for _, key in slots]
+        self._values = [holder[key] for holder, key in slots]
+        weights = [value for value in (*self._values, *scripted) if isinstance(value, Tensor)]
+        self._counted = [weight for weight in weights if not weight.is_inference()]
+        self._plain = [
+            weight
+            for weight in weights
+            if type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+        ]
+        self._windows = [_window_on(weight) for weight in self._plain if _has_window(weight)]
+        self._signs: tuple[Any, ...] | None = self._read_signs()
+        self._remote = {id(weight) for weight in weights if not weight.is_cpu}
+        if self._remote:
+            _listen_to_optimisers()
+            _on_accelerators.add(self)
+
+    def note_step(self, stepped: Iterable[Tensor]) -> None:
+        if self._signs is not None and not self._remote.isdisjoint(map(id, stepped)):
+            self._signs = None
+
+    def is_unchanged(self) -> bool:
+        values = map(dict.get, self._holders, self._keys)
+        return all(map(operator.is_, values, self._values)) and self._read_signs() == self._signs
+
+    def _read_signs(self) -> tuple[Any, ...]:
+        return (
+            sum(map(len, self._registries)),
+            [getattr(weight, "_version", 0) for weight in self._counted],
+            list(map(Tensor.data_ptr, self._plain)),
+            list(map(np.ndarray.tobytes, self._windows)),
+        )
+
+
+def _float_settings(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where a module keeps numbers such as a LoRA scale: as attributes, or in a dict that is one."""
+    public = [value for name, value in vars(module).items() if isinstance(value, dict) and name[0] != "_"]
+    for holder in (vars(module), *public):
+        yield from ((holder, key) for key, value in holder.items() if isinstance(value, float))
+
+
+def _has_window(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.is_contiguous() and weight.is_floating_point() and weight.numel() > 0
+
+
+def _window_on(weight: Tensor) -> np.ndarray:
+    """A live view of the bytes of a few evenly spaced numbers."""
+    numbers = weight.detach().view(-1).view(torch.uint8).numpy().view(f"u{weight.element_size()}")
+    return numbers[:: 1 + len(numbers) // _GLANCED_NUMBERS]
+
+
+@cache
+def _listen_to_optimisers() -> None:
+    """Fused optimisers leave autograd's count alone, and reading an accelerator's numbers would stall it."""
+
+    def after_step(optimiser: torch.optim.Optimizer, *arguments: Any) -> None:
+        fused = [group["params"] for group in optimiser.param_groups if group.get("fused")]
+        for glance in list(_on_accelerators) if fused else ():
+            glance.note_step(chain.from_iterable(fused))
+
+    register_optimizer_step_post_hook(after_step)
