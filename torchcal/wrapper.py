@@ -6,8 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, nn
 
 from ._core.precision import float64_device
 from ._core.types import Batches, Embed, Encoder, Inputs, ProcessGroup, Unpack
@@ -154,10 +153,10 @@ class Wrapper(Layer):
     def _replicate_for_data_parallel(self) -> Self:
         raise TypeError("DataParallel cannot split a calibration: wrap only the encoder in it")
 
-    def register_forward_pre_hook(self, hook: Any, **options: Any) -> RemovableHandle:
-        if called_from("torch.distributed.fsdp"):
+    def children(self) -> Iterator[nn.Module]:
+        if called_from("torch.distributed.fsdp._fully_shard"):
             raise TypeError("fully_shard cannot shard a calibration: wrap only the encoder in it")
-        return super().register_forward_pre_hook(hook, **options)
+        return super().children()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if called_from("torch.distributed.checkpoint"):
