@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -61,7 +62,7 @@ def _checksum(weight: Tensor, casts: tuple[torch.dtype, ...]) -> int:
     for chunk in weight.flatten().split(CPU_BUDGET):
         if chunk.is_floating_point():
             chunk = reduce(Tensor.to, (*casts, torch.float32), chunk)
-        checksum = zlib.crc32(chunk.contiguous().numpy(force=True).data, checksum)
+        checksum = zlib.crc32(np.from_dlpack(chunk.cpu().contiguous()).data, checksum)
     return checksum
 
 

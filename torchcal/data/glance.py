@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _GLANCED_NUMBERS = 8  # of each weight
 
+_step_count = operator.attrgetter("_version")
 _on_accelerators: WeakSet["Glance"] = WeakSet()
 
 
@@ -38,13 +39,16 @@ class Glance:
         self._holders, self._keys = [holder for holder, _ in slots], [key for _, key in slots]
         self._values = [holder[key] for holder, key in slots]
         weights = [value for value in (*self._values, *scripted) if isinstance(value, Tensor)]
-        self._counted = [weight for weight in weights if not weight.is_inference()]
+        self._counted = [
+            weight for weight in weights if not weight.is_inference() and hasattr(weight, "_version")
+        ]
         self._plain = [
             weight
             for weight in weights
             if type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
         ]
         self._windows = [_window_on(weight) for weight in self._plain if _has_window(weight)]
+        self._addresses = [weight.data_ptr() for weight in self._plain]
         self._signs: tuple[Any, ...] | None = self._read_signs()
         self._remote = {id(weight) for weight in weights if not weight.is_cpu}
         if self._remote:
@@ -57,15 +61,16 @@ class Glance:
 
     def is_unchanged(self) -> bool:
         values = map(dict.get, self._holders, self._keys)
-        return all(map(operator.is_, values, self._values)) and self._read_signs() == self._signs
+        if not all(map(operator.is_, values, self._values)):
+            return False
+        # Addresses first: a window is valid only while its weight stays where it was.
+        return (
+            list(map(Tensor.data_ptr, self._plain)) == self._addresses and self._read_signs() == self._signs
+        )
 
     def _read_signs(self) -> tuple[Any, ...]:
-        return (
-            sum(map(len, self._registries)),
-            [getattr(weight, "_version", 0) for weight in self._counted],
-            list(map(Tensor.data_ptr, self._plain)),
-            list(map(np.ndarray.tobytes, self._windows)),
-        )
+        n_entries = sum(map(len, self._registries))
+        return n_entries, list(map(_step_count, self._counted)), b"".join(self._windows)
 
 
 def _float_settings(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
@@ -76,13 +81,13 @@ def _float_settings(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
 
 
 def _has_window(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.is_contiguous() and weight.is_floating_point() and weight.numel() > 0
+    return weight.is_cpu and weight.is_contiguous() and weight.is_floating_point() and weight.data_ptr() != 0
 
 
-def _window_on(weight: Tensor) -> np.ndarray:
-    """A live view of the bytes of a few evenly spaced numbers."""
-    numbers = weight.detach().view(-1).view(torch.uint8).numpy().view(f"u{weight.element_size()}")
-    return numbers[:: 1 + len(numbers) // _GLANCED_NUMBERS]
+def _window_on(weight: Tensor) -> memoryview:
+    """A live view of a few numbers' bytes. Unlike `.numpy()`, DLPack leaves the weight resizable."""
+    numbers = weight.detach().view(-1)[weight.numel() // 2 :][:_GLANCED_NUMBERS]
+    return np.from_dlpack(numbers.view(torch.uint8)).data
 
 
 @cache

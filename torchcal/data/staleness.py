@@ -24,7 +24,7 @@ from .fingerprints import (
 from .glance import Glance
 
 # What a prediction saves up for the probes: a share of the encoder's time, or at least some microseconds.
-_PROBING_SHARE, _PROBING_SECONDS = 0.01, 5e-6
+_PROBING_SHARE, _PROBING_SECONDS = 0.01, 3e-6
 
 _PROBLEM = "the calibration is stale: it was made for another encoder, score or temperature"
 
