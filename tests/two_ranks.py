@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from torchcal import CalibratedSiamese
 from torchcal.lightning import CalibrationCallback
@@ -13,6 +13,7 @@ from torchcal.metrics import CalibrationError
 from torchcal.tiles import walk
 
 from .helpers import blobs
+from .saved_states import loud
 from .training import Module, loader, trainer
 from .wrappers import KINDS, fresh, make_encoder, prepare
 
@@ -40,6 +41,14 @@ def main():
     for kind in KINDS:
         model = prepare(fresh(kind, make_encoder()), shard(SUPPORT), shard(CALIBRATION), process_group=group)
         results[kind] = model.state_dict(), dict(model.evaluate(*shard(TEST), process_group=group))
+    batches = list(BatchSampler(range(len(CALIBRATION[0])), 20, drop_last=False))[:-1]
+    sampler = DistributedSampler(batches, shuffle=False)
+    by_batch = DataLoader(
+        [tuple(column[rows] for column in CALIBRATION) for rows in batches], None, sampler=sampler
+    )
+    results["sampler of batches"] = fresh("pairs").calibrate(by_batch, process_group=group).head.table.totals
+    learned = fresh("pairs", score="learned", alpha=0.3).fit(*shard(loud(301, 1)), process_group=group)
+    results["learned"] = learned.calibrate(*shard(loud(151, 2)), process_group=group).state_dict()
     results["whole data on each"] = fresh("pairs").calibrate(*CALIBRATION, process_group=group).state_dict()
     for name, rows in (("listed", slice(rank, None, 2)), ("listed on one", slice(300 * rank, None))):
         batches = [tuple(part[rows] for part in LISTED)]

@@ -8,6 +8,7 @@ from .calibration.head import ConformalHead
 from .calibration.temperature import TemperatureScaling
 from .classes import *  # noqa: F403
 from .errors import CalibrationWarning
+from .join import *  # noqa: F403
 from .metrics.report import Report
 from .pairs import *  # noqa: F403
 from .search import *  # noqa: F403

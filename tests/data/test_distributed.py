@@ -85,3 +85,12 @@ def test_tensors_travel_on_a_device_that_the_group_serves(backends, device, monk
     monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backends)
     assert _carrier(None, torch.device("cpu")).type == device
     assert _carrier(None, torch.device("cuda:1")) == torch.device("cuda:1")
+
+
+def test_a_sampler_of_whole_batches_loses_no_item(ranks):
+    assert ranks[0]["sampler of batches"].sum() == 300 * 299
+
+
+def test_ranks_share_one_fit(ranks):
+    assert len(ranks[1]["learned"]["scorer.projection"])
+    torch.testing.assert_close(ranks[0]["learned"], ranks[1]["learned"], atol=0, rtol=0)
