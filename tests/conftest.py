@@ -26,3 +26,10 @@ def closed_figures():
 def small_tiles(monkeypatch):
     """Tiles that divide nothing evenly, so that a few items cross every kind of boundary."""
     monkeypatch.setattr("torchcal.tiles.walk._CPU_TILE", (7, 13))
+
+
+@pytest.fixture
+def real_memory(device):
+    """For tests of addresses and storages, which a simulated device lacks."""
+    if type(torch.empty(0, device=device)) is not torch.Tensor:
+        pytest.skip("needs a real device")

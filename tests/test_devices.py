@@ -49,7 +49,7 @@ def test_reports_are_the_same_on_any_device(kind, device):
 
 
 @every_kind
-def test_a_pickle_follows_map_location(kind, device):
+def test_a_pickle_follows_map_location(kind, device, real_memory):
     model, file = prepare(fresh(kind, make_encoder()).to(device)), io.BytesIO()
     torch.save(model, file)
     for location, expected in (("cpu", "cpu"), (None, device.type)):

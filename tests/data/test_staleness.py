@@ -57,7 +57,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_very_next_prediction_sees_a_change(change, device):
+def test_the_very_next_prediction_sees_a_change(change, device, real_memory):
     model = CalibratedSiamese(Adapted()).to(device).calibrate(*CALIBRATION)
     for _ in range(3):
         assert not predict(model).prediction_set.all()
