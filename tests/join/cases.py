@@ -2,7 +2,7 @@
 
 import torch
 
-from torchcal.join import CalibratedJoin
+from torchcal import CalibratedJoin
 
 
 def records(sizes, noise=0.5, dimension=16, seed=0):

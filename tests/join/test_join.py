@@ -5,8 +5,7 @@ import re
 import pytest
 import torch
 
-from torchcal import CalibrationWarning
-from torchcal.join import CalibratedJoin
+from torchcal import CalibratedJoin, CalibrationWarning
 
 from .cases import ENTITIES, Judge, X, as_set, enrolled, records
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
 import torchcal
-from torchcal.join import CalibratedJoin
+from torchcal import CalibratedJoin
 
 from .cases import Judge, as_set, enrolled, records
 

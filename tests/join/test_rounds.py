@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import load, save
 
 import torchcal
-from torchcal import CalibrationWarning
-from torchcal.join import CalibratedJoin
+from torchcal import CalibratedJoin, CalibrationWarning
 from torchcal.join.ranking import Ranking
 
 from .cases import Judge, X, as_set, assert_same_result, enrolled, records
