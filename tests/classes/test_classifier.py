@@ -189,3 +189,47 @@ def test_a_single_class_is_reported_as_always_right():
     model = CalibratedClassifier().enroll(x[:5], labels[:5]).calibrate(x[5:50], labels[5:50])
     report = model.evaluate(x[50:], labels[50:])
     assert [report[name] for name in ("ece", "ece_before", "nll", "brier", "coverage")] == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("alpha", [0.1, 0.3, 0.5])
+def test_coverage_follows_alpha_on_vote_shares(alpha):
+    probabilities = torch.tensor([[0.6, 0.2, 0.2], [0.2, 0.8, 0.0], [0.4, 0.2, 0.4]]).repeat(3000, 1)
+    targets = torch.multinomial(probabilities, 1)[:, 0]
+    head = ConformalHead(alpha).calibrate(class_scores(probabilities[:4500], "aps", targets=targets[:4500]))
+    for size, most in ((4500, 1 - alpha + 0.03), (45, 1)):
+        sets = head(torch.cat([class_scores(batch, "aps") for batch in probabilities[4500:].split(size)]))
+        assert 1 - alpha - 0.03 < metrics.coverage(sets, targets[4500:]) <= most
+
+
+def test_float32_products_agree_with_float64_and_keep_ties_in_any_batch(device, monkeypatch):
+    support, (x, labels), test = episode(50, dimension=64, noise=2.0)
+    x[::2], labels[::2] = x[0].clone(), (labels[0] + 1) % 50  # half the queries tie, on the threshold
+    precise = CalibratedClassifier(copies="real").enroll(*support).calibrate(x, labels)
+    monkeypatch.setattr("torchcal.classes.calibrator._SINGLE_FROM", 0)
+    model = CalibratedClassifier(copies="real").to(device).enroll(*support).calibrate(x, labels)
+    assert model.logits.single and not precise.logits.single
+    torch.testing.assert_close(
+        model(test[0]).probability.cpu(), precise(test[0]).probability, atol=1e-4, rtol=0
+    )
+    assert all(model(x[:size]).prediction_set[0, labels[0]] for size in (1, 7, 600))
+    far_apart = [(x + 3000 * (labels[:, None] % 2), labels) for x, labels in (support, test)]
+    assert not CalibratedClassifier().enroll(*far_apart[0]).calibrate(*far_apart[1]).logits.single
+
+
+def test_the_report_equals_the_metrics_in_any_chunks_and_names_the_worst_classes(monkeypatch):
+    support, calibration, (x, labels) = episode(30, noise=1.0)
+    model = CalibratedClassifier().enroll(*support).calibrate(*calibration)
+    probability, sets = model(x)
+    monkeypatch.setattr("torchcal._core.chunks.CPU_BUDGET", 1)
+    report = model.evaluate(x, labels)
+    for name, expected in {
+        "ece": metrics.expected_calibration_error(probability, labels),
+        "brier": metrics.brier_score(probability, labels),
+        "nll": float(torch.nn.functional.nll_loss(probability.log(), labels)),
+        "coverage": metrics.coverage(sets, labels),
+        "set_size": metrics.set_size(sets),
+    }.items():
+        assert report[name] == pytest.approx(expected, abs=1e-5)
+    by_class = [float(sets[labels == label, label].double().mean()) for label in range(30)]
+    names = [int(text.get_text()) for text in report.plot().axes[2].get_xticklabels()]
+    assert [by_class[name] for name in names] == sorted(by_class)[:20]

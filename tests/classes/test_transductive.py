@@ -35,7 +35,7 @@ def test_p_values_equal_a_brute_force_refit(score, k, ties, device):
     x, labels = blobs(40, 3, dimension=2)
     x = x.round() + 0.5 if ties else x
     labels[:3] = torch.tensor([3, 4, 4])
-    model = TransductiveClassifier(score=score, k=k).to(device).enroll(x[:30], labels[:30])
+    model = TransductiveClassifier(score=score, k=k, copies="real").to(device).enroll(x[:30], labels[:30])
     expected = [
         [refit([*x[:30].tolist(), query], [*labels[:30].tolist(), label], k, score) for label in range(5)]
         for query in x[28:].tolist()
@@ -43,6 +43,7 @@ def test_p_values_equal_a_brute_force_refit(score, k, ties, device):
     assert model(x[28:]).p_values.tolist() == expected
 
 
+@tolerates_little_data
 @pytest.mark.parametrize("distort", [torch.clone, torch.sign, torch.zeros_like])
 def test_coverage(distort):
     coverages = []
@@ -61,3 +62,15 @@ def test_small_classes_warn_and_unusable_input_is_refused():
         TransductiveClassifier().enroll(x, labels * 0)
     with pytest.raises(ValueError, match="not in the support set"):
         TransductiveClassifier(score="learned").fit(x, labels).enroll(x, labels)
+
+
+@tolerates_little_data
+def test_with_copies_a_p_value_is_the_larger_of_counting_them_and_not(device):
+    x, labels = blobs(80, 3)
+    repeated = torch.cat([torch.arange(40), torch.randint(10, (30,))])
+    both = TransductiveClassifier().to(device).enroll(x[repeated], labels[repeated])
+    readings = [
+        TransductiveClassifier(copies="real").enroll(x[rows], labels[rows]) for rows in (repeated, slice(40))
+    ]
+    assert both.p_values(x).cpu().equal(torch.maximum(*(reading.p_values(x) for reading in readings)))
+    assert len(both.evaluate(x[40:], labels[40:]).plot().axes) == 2

@@ -6,8 +6,6 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from torchcal import CalibratedSearch, CalibratedSiamese, CalibrationWarning, metrics
-from torchcal.gallery.approximate import smallest_products
-from torchcal.gallery.exact import tiled_search
 
 from ..helpers import assert_same_state, blobs, episode, snapshot, tolerates_little_data
 
@@ -47,15 +45,6 @@ def test_exact_search_equals_brute_force(score, distortion, device):
     exact = brute_force(score, x, gallery[0])
     torch.testing.assert_close(scores.cpu().double(), exact.sort().values[:, :20], rtol=1e-4, atol=1e-9)
     torch.testing.assert_close(scores.cpu().double(), exact.gather(1, index.cpu()), rtol=1e-4, atol=1e-9)
-
-
-@pytest.mark.parametrize("k", [1, 9, 300])
-def test_the_tiles_and_faiss_find_the_smallest_products(k, small_tiles):
-    factors, operand = torch.randn(20, 5), torch.randn(1001, 5)
-    products = factors @ operand.T
-    for keys, rows in (search(factors, operand, k) for search in (tiled_search, smallest_products)):
-        torch.testing.assert_close(keys, products.topk(k, largest=False).values)
-        torch.testing.assert_close(keys, products.gather(1, rows))
 
 
 @pytest.mark.parametrize("index", ["Flat", "PQ8x4"])

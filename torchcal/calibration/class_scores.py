@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._core.arrays import borrow, give_back
 from .._core.checks import check_choice
+from .._core.chunks import by_rows
 from .._core.conversion import as_probabilities, as_targets, as_tensor
-from .._core.grouping import running_sum
+from .._core.grouping import permutation, running_sum
 from .._core.sorting import descending_order
 from .._core.types import Numbers
 from ..state.constants import FREE_RANKS, RAPS_PENALTY, SAPS_PENALTY, SHARE_STRETCH
@@ -41,8 +42,10 @@ def class_scores(
         targets: `[N]`. Score only these classes, as calibration needs.
         randomize: count a random share of the class's own step. Without it the adaptive methods cover
             far more than they need to.
-        seed: that share is a pseudo-random function of it and the row, so the same in any batch.
-        generator: draw the shares from this instead, which also breaks ties between equal rows.
+        seed: that share is a pseudo-random function of it and the row, so the same in any batch. Only
+            equal rows, such as vote shares, are spread out within their batch, since they would tie.
+            Score the calibration rows in one call; smaller batches then cover at least as often.
+        generator: draw the shares from this instead, which is exact for equal rows in any batch.
         penalty: for a rank; by default 0.01 for RAPS and 0.2 for SAPS.
         free_ranks: the ranks that RAPS does not penalise.
 
@@ -73,6 +76,8 @@ def class_scores(
         shares = uniform_shares(probabilities, seed)
         if generator is not None:
             shares = torch.rand(shares.shape, generator=generator, device=generator.device).to(shares)
+        elif not torch.compiler.is_compiling():
+            shares = shares + (1 - shares) * _turns_among_equals(probabilities, seed).to(shares)
     scores = scores_of_classes(probabilities, method, shares, columns, penalty, free_ranks)
     return scores if columns is None else scores[:, 0]
 
@@ -84,6 +89,20 @@ def uniform_shares(probabilities: Tensor, seed: int) -> Tensor:
     """
     logs = probabilities.topk(min(2, probabilities.shape[1])).values.clamp(min=_SMALLEST_PROBABILITY).log()
     return ((logs[:, :1] - logs[:, -1:]) * SHARE_STRETCH + seed * math.sqrt(2) % 1) % 1
+
+
+def _turns_among_equals(probabilities: Tensor, seed: int) -> Tensor:
+    """`[N, 1]`: `m` equal rows get `0, 1/m, 2/m` and so on, in a seeded order. A row alone gets 0.
+
+    Starting from 0 makes a row's share no larger in a small batch than in calibration's large one.
+    """
+    order = permutation(len(probabilities), probabilities.device, seed)
+    directions = torch.arange(1, probabilities.shape[1] + 1, device=order.device).double().sin()
+    views = by_rows(lambda rows: (rows * directions).sum(1), probabilities)
+    ordered, by_view = views[order].sort(stable=True)
+    firsts, ends = (torch.searchsorted(ordered, ordered, right=right) for right in (False, True))
+    turns = (torch.arange(len(order), device=order.device) - firsts).double() / (ends - firsts).clamp(min=1)
+    return turns.index_copy(0, order[by_view], turns)[:, None]
 
 
 def scores_of_classes(

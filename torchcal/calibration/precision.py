@@ -10,6 +10,7 @@ Reference:
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,7 +45,9 @@ def answers_needed(precision: float, delta: float) -> int:
     return math.ceil(math.log(delta) / math.log(precision))
 
 
-def precision_cut(answers: Answers, pilot: Answers, precision: float, delta: float) -> float:
+def precision_cut(
+    answers: Answers, pilot: Answers, precision: float, delta: float, also: Sequence[Answers] = ()
+) -> float:
     """Accept a confidence at or above the result; it is `inf` where no cut can be backed.
 
     For all but a share `delta` of draws of `answers`, at least `precision` of what is accepted is right.
@@ -54,6 +57,7 @@ def precision_cut(answers: Answers, pilot: Answers, precision: float, delta: flo
         pilot: other answers, such as those that the confidence was fitted on. They only place the cuts.
         precision: the share of accepted answers that must be right.
         delta: the chance of falling short.
+        also: other readings of the same data, one of which may be the true one. A cut must pass all.
 
     >>> confidence = torch.linspace(0, 1, 1001)
     >>> answers = Answers(confidence, confidence > 0.5)
@@ -64,8 +68,10 @@ def precision_cut(answers: Answers, pilot: Answers, precision: float, delta: flo
         return math.inf
     fewest = _START_ROOM * answers_needed(precision, delta)
     cuts = _planned_cuts(pilot, precision, smallest_share=fewest / len(answers.right))
-    test = _binomial_test if answers.units is None else _betting_test
-    passed = test(answers, cuts, precision, delta)
+    passed = torch.ones_like(cuts, dtype=torch.bool)
+    for reading in (answers, *also):
+        test = _binomial_test if reading.units is None else _betting_test
+        passed &= test(reading, cuts, precision, delta)
     n_passed = int(passed.cumprod(0).sum())
     return float(cuts[n_passed - 1]) if n_passed else math.inf
 

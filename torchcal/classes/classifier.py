@@ -1,18 +1,15 @@
 """Few-shot: which class?"""
 
 import math
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from .._core.checks import check_choice, check_count, check_flag
 from .._core.chunks import in_chunks
-from .._core.grouping import permutation
-from .._core.outliers import outlier_fences
-from .._core.precision import widen
 from .._core.types import Batches, Copies, Embed, Encoder, Inputs, Label, Labels, ProcessGroup, Unpack
-from ..calibration.class_scores import METHODS, Method, scores_of_classes, uniform_shares
+from ..calibration.class_scores import METHODS, Method
 from ..calibration.head import ConformalHead
 from ..calibration.rule import not_above, with_fallback
 from ..calibration.temperature import TemperatureScaling
@@ -20,22 +17,22 @@ from ..data.batches import data_of
 from ..data.copies import check_copies
 from ..data.inputs import as_input, length_of
 from ..data.labels import NO_CLASS, as_labels
-from ..data.samples import labels_of
-from ..errors import warn
-from ..gallery.enrolment import Enrolment, Queries
+from ..gallery.enrolment import Enrolment, Followed, refuse_columns
 from ..gallery.gallery import Gallery
-from ..gallery.inputs import EnrolledInputs
+from ..gallery.inputs import read_with_fingerprints
+from ..gallery.scope import guarantee_for
+from ..gallery.small_classes import SmallClasses
 from ..metrics.report import Report
 from ..scores.choice import SearchScore, search_score
 from ..scores.clusters import Clusters
 from ..scores.fitting import Fitting
+from ..search.identification import DEFAULT_PRECISION, Identification, goal_of
 from ..wrapper import Wrapper, exportable
-from .queries import check_entries, enrolled_queries, queries_to_evaluate
-from .report import class_report
-from .support import Support
-
-_TEMPERATURE_SHARE, _MAX_TEMPERATURE_ENTRIES = 1 / 4, 2**24
-MAX_GROUPS = 2**20
+from .calibrator import Calibrator, answer_logits
+from .logits import ClassLogits
+from .queries import check_entries, queries_to_evaluate, support_items
+from .report import Outcomes, class_report, coverage_promise, outcomes_of
+from .set_scores import SetScores
 
 
 @exportable
@@ -76,7 +73,6 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
     per_class: bool
     randomize: bool
     seed: int
-    _support: Support
     level: float
     """The error rate in force: `alpha`, until `update` moves it."""
 
@@ -98,6 +94,7 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
     ) -> None:
         super().__init__(encoder, embed, embed_query, unpack)
         self.scorer = search_score(score)
+        self.embedder.serve(self.scorer.name)
         self.clusters = Clusters(clusters)
         self.fitting = Fitting(self.scorer, self.clusters, new_classes=False, copies=check_copies(copies))
         self.gallery = Gallery(self.scorer)
@@ -106,7 +103,7 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
         self.head = ConformalHead(alpha)
         self.enrolled_head = ConformalHead(alpha)
         self._fix(
-            score=score,
+            score=self.scorer.name,
             method=check_choice(method, "method", (*METHODS, "distance")),
             alpha=self.head.alpha,
             per_class=check_flag(per_class, "per_class"),
@@ -115,6 +112,11 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
             seed=check_count(seed, "seed", 0),
             copies=copies,
         )
+        self.small_classes = SmallClasses()
+        self.logits = ClassLogits(self.gallery, self.scaling, self.small_classes)
+        set_scores = SetScores(self.method, self.randomize, self.seed, self.scorer)
+        heads = self.head, self.enrolled_head
+        self.calibrator = Calibrator(self.enrolment, self.logits, heads, set_scores, self.per_class)
         self._declare(level=self.alpha)
         if method != "distance":
             self.staleness.watch("temperature", self.scaling)
@@ -137,7 +139,7 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
             return self
         with self._learning() as encoder_changed:
             self.enrolment.fit(self._read_items(data, process_group), process_group, encoder_changed)
-            self._follow_gallery()
+            self._follow(None)
         return self
 
     def enroll(
@@ -146,29 +148,42 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
         labels: Labels | None = None,
         append: bool = False,
         *,
+        ids: Labels | None = None,
         process_group: ProcessGroup | None = None,
     ) -> Self:
-        """Set the items that queries are compared with, and bring any calibration up to date.
+        """Set the support set, and bring any calibration up to date.
 
         Args:
-            x: a batch, or an iterable of batches, each `x` or `(x, labels)`.
-            labels: `[N]`, where `x` is one batch.
+            x: a batch, or an iterable of `(x, labels)` batches.
+            labels: `[N]`, where `x` is one batch. An item whose label is missing is left out.
             append: add to the items already enrolled, instead of replacing them.
+            ids: `[N]` distinct integers or strings, for `remove`; by default the order of enrolment.
             process_group: the `torch.distributed` ranks that each pass a shard of the data.
         """
-        data = data_of(x, labels)
-        with self._learning(thorough=not append) as encoder_changed:
-            items = self._read_items(data, process_group)
-            labels_of(items)
-            self.enrolment.enroll(items, EnrolledInputs(data, process_group), append, encoder_changed)
-            self._follow_gallery()
+        data = data_of(x, labels, ids=ids)
+        with self._learning(thorough=not check_flag(append, "append")) as encoder_changed:
+            items = support_items(read_with_fingerprints(self.embedder, data, process_group))
+            self._move_calibration(items.embeddings.device)
+            followed = self.enrolment.enroll(items, data, process_group, append, encoder_changed)
+            self._follow(None if self.enrolment.drop_unlabelled() else followed)
+        return self
+
+    def remove(self, ids: Labels | Label | None = None, *, labels: Labels | Label | None = None) -> Self:
+        """Remove items by their ids, or whole classes, and bring any calibration up to date.
+
+        A class removed by `labels` takes its calibration queries with it. Where `ids` leave a class
+        empty, its queries stay, as strangers.
+        """
+        # A stale calibration must stay stale, and a removal must not need the enrolled inputs.
+        with self.atomic() if self.staleness.changes() else self._learning(thorough=False):
+            self._follow(self.enrolment.remove(ids, labels))
         return self
 
     def refresh(self) -> None:
         if "encoder" in self.staleness.check():
             with self._learning():
                 self.enrolment.catch_up()
-                self._follow_gallery()
+                self._follow(None)
 
     def check_can_refresh(self) -> None:
         self.enrolment.require_inputs()
@@ -185,11 +200,12 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
         """
         self.enrolment.require_gallery()
         with self._learning() as encoder_changed:
-            queries = self._read_items(data_of(x, labels), process_group, query=True)
+            queries = refuse_columns(
+                self._read_items(data_of(x, labels), process_group, query=True), "a classifier"
+            )
             self.enrolment.keep_queries(queries, process_group, encoder_changed)
-            if self._support.features is not self.gallery.features:  # a new score, or new weights
-                self._derive()
-            self._calibrate_on(self.enrolment.calibration_queries())
+            self.calibrator.fit()
+            self._set_level(self.alpha)
         return self
 
     @property
@@ -204,26 +220,62 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
     def forward(self, x: Inputs, alpha: float | None = None) -> ClassPrediction:
         """Classify `B` queries. `alpha` overrides the level in force."""
         features = self._features_of(x)
+        thresholds = self._thresholds if alpha is None else self.calibrator.thresholds(self.head.rate(alpha))
         if not torch.compiler.is_compiling():
-            check_entries(len(features), len(self.classes))
+            check_entries(len(features), len(self.logits.levels))
             if alpha is not None:
-                self._warn_if_unbacked(self.head.rate(alpha))
-        probability, sets = in_chunks(lambda chunk: self._predict(chunk, alpha)[1:], self._chunk, features)
+                self.calibrator.warn_if_unbacked(self.head.rate(alpha))
+
+        def predict(chunk: Tensor) -> tuple[Tensor, Tensor]:
+            return self._predict(chunk, self.logits.energies(chunk), thresholds)[1:]
+
+        probability, sets = in_chunks(predict, self.logits.chunk_size, features)
         return ClassPrediction(probability, torch.ones_like(sets) if self.staleness.suspects() else sets)
+
+    @torch.no_grad()
+    def identify(
+        self,
+        x: Inputs,
+        precision: float | None = None,
+        *,
+        false_match_rate: float | None = None,
+        delta: float = 0.1,
+    ) -> Identification:
+        """Answer each query with its likeliest column of `.classes`, or decline.
+
+        Args:
+            x: a batch of queries.
+            precision: the share of accepted answers that must be right; 0.95 if no goal is given.
+            false_match_rate: in its place, the share of strangers that may be accepted.
+            delta: the share of calibration sets for which the goal may be missed.
+        """
+        goal, features = goal_of(precision, false_match_rate, delta), self._features_of(x)
+        self.staleness.refuse("identify")
+        self.calibrator.update_answers(with_identifier=True)
+
+        def answer(chunk: Tensor) -> tuple[Tensor, Tensor]:
+            return self.logits.likeliest(self.logits.energies(chunk))
+
+        probability, index = in_chunks(answer, self.logits.chunk_size, features)
+        nearest = self.gallery.search(features, 1).scores[:, 0] if goal.false_match_rate else None
+        accepted = self.calibrator.identifier.accepts(answer_logits(probability), nearest, goal)
+        return Identification(index, probability.to(features.dtype), accepted)
 
     @torch.no_grad()
     def p_values(self, x: Inputs) -> Tensor:
         """`[B, C]` in float64. `p_values(x) > alpha` is the raw set."""
         features = self._features_of(x)
-        check_entries(len(features), len(self.classes))
+        check_entries(len(features), len(self.logits.levels))
         self.staleness.refuse("p_values")
-        return in_chunks(self._p_values, self._chunk, features)
+        return in_chunks(self.calibrator.p_values, self.logits.chunk_size, features)
 
     @torch.no_grad()
     def enrolled_p_value(self, x: Inputs) -> Tensor:
         """`[B]`; small where the query's class seems not to be enrolled."""
+        features = self._features_of(x)
         self.staleness.refuse("enrolled_p_value")
-        return self.enrolled_head.p_values(self.gallery.search(self._features_of(x), 1).scores[:, 0])
+        self.calibrator.update_answers()
+        return self.enrolled_head.table.p_values(self.gallery.search(features, 1).scores[:, 0])
 
     def update(self, x: Inputs | Batches, labels: Labels | None = None, gamma: float = 0.005) -> Self:
         """Adapt the level to drift, from queries whose labels have become known, in their order.
@@ -245,12 +297,10 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
             return self  # a stream may have no new label for a while
         self.staleness.refuse("update")
         with self.atomic():
-            embeddings, codes, _ = enrolled_queries(
-                self._read_items(data_of(x, labels), None, query=True), self.enrolment
-            )
-            p_values = in_chunks(
-                self._p_values, self._chunk, self.scorer.features(embeddings), codes[:, None]
-            )
+            items = refuse_columns(self._read_items(data_of(x, labels), None, query=True), "update")
+            queries = self.enrolment.test_queries(items)
+            features, codes = queries.take(queries.codes != NO_CLASS)[:2]
+            p_values = in_chunks(self.calibrator.p_values, self.logits.chunk_size, features, codes[:, None])
             for p_value in p_values[:, 0].tolist():
                 self.level += gamma * (self.alpha - (p_value <= self.level))
             self._set_level(self.level)
@@ -263,127 +313,57 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
         labels: Labels | None = None,
         *,
         alpha: float | None = None,
+        precision: float = DEFAULT_PRECISION,
+        delta: float = 0.1,
         process_group: ProcessGroup | None = None,
     ) -> Report:
-        """Measure probabilities and sets on those labelled test queries whose class is enrolled."""
+        """Measure probabilities and sets on test queries of enrolled classes, and `identify` on all."""
         self._require_calibration()
-        self.staleness.warn_if_stale()
-        queries = self._read_items(data_of(x, labels), process_group, query=True)
-        embeddings, codes, n_left_out = queries_to_evaluate(queries, self.enrolment)
-        features = self.scorer.features(embeddings)
-        logits, _, sets = in_chunks(lambda part: self._predict(part, alpha), self._chunk, features)
+        rate, goal, stale = (
+            self.head.rate(alpha),
+            goal_of(precision, None, delta),
+            self.staleness.warn_if_stale(),
+        )
+        queries = queries_to_evaluate(
+            self._read_items(data_of(x, labels), process_group, query=True), self.enrolment
+        )
+        thresholds = self._thresholds if alpha is None else self.calibrator.thresholds(rate)
+
+        def judge(features: Tensor, codes: Tensor) -> Outcomes:
+            energies = self.logits.energies(features)
+            logits, _, sets = self._predict(features, energies, thresholds)
+            return outcomes_of(logits, -energies, sets, codes)
+
+        outcomes = Outcomes(*in_chunks(judge, self.logits.chunk_size, queries.features, queries.codes))
+        self.calibrator.update_answers(with_identifier=True)
+        answers = self.calibrator.identifier.summary(answer_logits(outcomes.confidence), outcomes.right, goal)
+        is_adapted = alpha is None and self.level != self.alpha
+        average = "in the long run" if is_adapted else "on average over calibration sets"
+        if scope := ["class"] * self.per_class + ["cluster"] * bool(self.clusters.count):
+            average += f", for each {' and '.join(scope)}"
         promise = (
-            "in the long run"
-            if alpha is None and self.level != self.alpha
-            else "on average over calibration sets"
+            f"{coverage_promise(rate, average, self.gallery, 'the calibration queries')} {answers.promise}"
         )
-        scope = ["class"] * self.per_class + ["cluster"] * bool(self.clusters.count)
-        promise += f", for each {' and '.join(scope)}" if scope else ""
-        before = logits * self.scaling.temperature
-        return class_report(
-            logits, before, sets, codes, self.classes, self.head.rate(alpha), promise, n_left_out
-        )
+        notes = [guarantee_for(promise, queries, self.enrolment, stale)]
+        return class_report(outcomes, queries.codes, self.classes, rate, notes, answers)
 
-    def _calibrate_on(self, queries: Queries) -> None:
-        rows = queries.counted & (queries.codes != NO_CLASS)
-        features, codes = queries.features[rows], queries.codes[rows]
-        n_groups = max(1, self.clusters.count) * (len(self.classes) if self.per_class else 1)
-        if n_groups > MAX_GROUPS:
-            raise ValueError(
-                f"clusters by classes makes {n_groups:,} groups, over the limit of {MAX_GROUPS:,}"
-            )
-        self.enrolled_head.assign(
-            self.scorer.bound(self.gallery.search(features, 1).scores[:, 0], 1, features)
-        )
-
-        # The temperature shapes the scores, so it must not see the queries that set their threshold.
-        n_aside = min(round(_TEMPERATURE_SHARE * len(codes)), _MAX_TEMPERATURE_ENTRIES // len(self.classes))
-        aside, rest = permutation(len(codes), self._device).tensor_split([n_aside])
-        self._fit_temperature(
-            in_chunks(self._support.class_energies, self._chunk, features[aside]), codes[aside]
-        )
-        if self.method != "distance":
-            features, codes = features[rest], codes[rest]
-
-        scores = in_chunks(lambda *part: self._scores(*part)[2], self._chunk, features, codes[:, None])
-        groups = self._groups(features, codes[:, None]).expand_as(scores)
-        self.head.assign(widen(scores[:, 0], 1), groups[:, 0], None, scores.new_ones(n_groups))
-        self._set_level(self.alpha)
-        self._warn_if_unbacked(self.alpha)
-
-    def _fit_temperature(self, energies: Tensor, codes: Tensor) -> None:
-        if min(energies.shape[0], energies.shape[1] - 1) < 1:
-            self.scaling.assign(1.0, codes.new_zeros(()))
-            return
-        nearest = energies.amin(1)
-        low, high = outlier_fences(nearest)  # one far outlier would flatten every probability
-        rows = (nearest >= low) & (nearest <= high)
-        logits = (nearest[:, None] - energies).float()[rows]
-        self.scaling.assign(*self.scaling.optimum(logits, codes[rows], None))
-
-    @property
-    def _chunk(self) -> int:
-        """How many queries to take at a time."""
-        return max(32, (2**20 if self._device.type == "cpu" else 2**25) // len(self.gallery))
-
-    def _scores(self, features: Tensor, columns: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """`[B, C]` logits and probabilities, and conformal scores of all classes or of `[B, 1]` columns."""
-        energies = self._support.class_energies(features).nan_to_num(math.nan, math.nan, math.nan)
-        logits = self.scaling(-energies)
-        probabilities = logits.softmax(1)
-        if self.method == "distance":
-            scores = self.scorer.score_of(energies.detach())
-            return logits, probabilities, scores if columns is None else scores.gather(1, columns)
-        fixed = probabilities.detach()
-        shares = uniform_shares(fixed, self.seed) if self.randomize and self.method != "lac" else 1.0
-        return logits, probabilities, scores_of_classes(fixed, self.method, shares, columns)
-
-    def _groups(self, features: Tensor, columns: Tensor | None = None) -> Tensor:
-        """The head's group for each query and class, in a shape that broadcasts to the scores."""
-        regions = self.clusters(features)[:, None]
-        if not self.per_class:
-            return regions
-        n_classes = len(self.gallery.classes or ())
-        return regions * n_classes + (
-            torch.arange(n_classes, device=self._device) if columns is None else columns
-        )
-
-    def _predict(self, features: Tensor, alpha: float | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _predict(
+        self, features: Tensor, energies: Tensor, thresholds: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """`[B, C]` logits, probabilities and sets."""
-        logits, probabilities, scores = self._scores(features)
-        limits = self._limits if alpha is None else self.head.thresholds(self.head.rate(alpha))
-        sets = with_fallback(not_above(scores, limits[self._groups(features)]), logits)
-        return logits, probabilities.to(features.dtype), sets
+        logits, probabilities, scores = self.calibrator.scores(energies)
+        thresholds = thresholds[self.clusters(features)] if self.clusters.count else thresholds
+        return logits, probabilities.to(features.dtype), with_fallback(not_above(scores, thresholds), logits)
+
+    def _follow(self, followed: Followed | None) -> None:
+        was_trained = "temperature" in self.staleness.changes()
+        self.calibrator.follow(None if was_trained else followed)
+        self._set_level(self.level)
 
     def _set_level(self, level: float) -> None:
         self.level = level
         if self.head.calibrated:
-            self._limits = self.head.thresholds(level)  # a tensor, so that a new level compiles nothing again
-
-    def _p_values(self, features: Tensor, columns: Tensor | None = None) -> Tensor:
-        scores = self._scores(features, columns)[2]
-        grouped = self.per_class or self.clusters.count
-        return self.head.table.p_values(scores, self._groups(features, columns) if grouped else None)
-
-    def _warn_if_unbacked(self, rate: float) -> None:
-        if self.head.first_use((rate,)) and (
-            shortfall := self.head.shortfall(rate, "queries", "classes or clusters")
-        ):
-            aside = "" if self.method == "distance" else ", besides the quarter that fits the temperature"
-            warn(f"{shortfall}{aside}. Until then, those labels are always kept")
-
-    def _follow_gallery(self) -> None:
-        """Calibrate again on the kept queries, so that no old guarantee stays in force."""
-        level = self.level
-        self._derive()
-        self.head.clear()
-        if len(self.enrolment.queries):
-            try:
-                with self.atomic():
-                    self._calibrate_on(self.enrolment.calibration_queries())
-            except ValueError as error:
-                warn(f"the calibration does not carry over to this gallery, so call calibrate again: {error}")
-        self._set_level(level)
+            self._thresholds = self.calibrator.thresholds(level)  # a tensor, so that no level compiles anew
 
     def _features_of(self, x: Inputs) -> Tensor:
         self.enrolment.require_gallery()
@@ -391,6 +371,11 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
         return self.scorer.features(self._embed(x))
 
     def _derive(self) -> None:
-        if len(self.gallery) and self._device.type != "meta":
-            self._support = Support(self.gallery)
-        self._set_level(self.level)
+        if self.head.calibrated and self._device.type != "meta":
+            self.logits.follow(None)
+            self._set_level(self.level)
+
+    def _saved_state(self) -> dict[str, Any]:
+        if self._device.type != "meta":
+            self.calibrator.update_answers()
+        return super()._saved_state()

@@ -1,28 +1,24 @@
 """The queries that a classifier can be asked about."""
 
-from torch import Tensor
-
 from ..data.labels import NO_CLASS
-from ..data.samples import Items
-from ..gallery.enrolment import Enrolment
+from ..data.samples import Items, labels_of
+from ..gallery.catalogue import FINGERPRINTS
+from ..gallery.enrolment import Enrolment, refuse_columns
+from ..gallery.queries import Queries
 
 MAX_ENTRIES = 2**30
 
 
-def enrolled_queries(queries: Items, enrolment: Enrolment) -> tuple[Tensor, Tensor, int]:
-    """The embeddings and columns of the queries whose class is enrolled, and how many were not."""
-    codes = enrolment.codes_of(queries)
-    is_enrolled = codes != NO_CLASS
-    embeddings = enrolment.embedder.check_dimension(queries.embeddings)
-    return embeddings[is_enrolled], codes[is_enrolled], int((~is_enrolled).sum())
-
-
-def queries_to_evaluate(queries: Items, enrolment: Enrolment) -> tuple[Tensor, Tensor, int]:
-    embeddings, codes, n_left_out = enrolled_queries(queries, enrolment)
-    if not len(codes):
+def queries_to_evaluate(items: Items, enrolment: Enrolment) -> Queries:
+    queries = enrolment.test_queries(refuse_columns(items, "a classifier"))
+    if not (queries.codes != NO_CLASS).any():
         raise ValueError("no test query's class is enrolled: check that the labels agree")
-    check_entries(len(codes), len(enrolment.gallery.sizes))
-    return embeddings, codes, n_left_out
+    return queries
+
+
+def support_items(items: Items) -> Items:
+    labels_of(items)
+    return refuse_columns(items, "a classifier", allowed=("ids", FINGERPRINTS))
 
 
 def check_entries(n_queries: int, n_classes: int) -> None:

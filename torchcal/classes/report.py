@@ -1,55 +1,107 @@
 """The report on class sets."""
 
-import math
+from typing import NamedTuple, cast
 
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._core.grouping import sum_by
 from .._core.types import Label
-from ..metrics.calibration import reliability
-from ..metrics.panels import Bars
-from ..metrics.report import Report, calibration_figures
-from ..metrics.scoring import coverage, set_size
+from ..calibration.losses import nll_of_logits, squared_errors
+from ..data.labels import NO_CLASS
+from ..gallery.gallery import Gallery
+from ..gallery.scope import enrolled_classes
+from ..metrics.calibration import Reliability, reliability
+from ..metrics.crosscheck import cross_check
+from ..metrics.panels import Bars, Panel
+from ..metrics.report import Report
+from ..search.identification import AnswersSummary
+
+_NAMED_CLASSES = 20  # as many as a panel can label legibly
+
+
+class Outcomes(NamedTuple):
+    """What a report needs of each of `[B]` queries, so that it never holds `[B, C]` of anything."""
+
+    confidence: Tensor  # in the likeliest class
+    right: Tensor
+    confidence_before: Tensor  # the same without calibration
+    right_before: Tensor
+    nll: Tensor
+    brier: Tensor
+    covered: Tensor
+    set_size: Tensor
+
+
+def outcomes_of(logits: Tensor, logits_before: Tensor, sets: Tensor, codes: Tensor) -> Outcomes:
+    """From `[B, C]` logits and sets, and the `[B]` true columns; −1 for a stranger."""
+    probabilities, targets = logits.double().softmax(1), codes.clamp(min=0)
+    confidence, likeliest = probabilities.max(1)
+    confidence_before, likeliest_before = logits_before.double().softmax(1).max(1)
+    return Outcomes(
+        confidence,
+        likeliest == codes,
+        confidence_before,
+        likeliest_before == codes,
+        nll_of_logits(logits.double(), targets),
+        squared_errors(probabilities, targets),
+        sets.gather(1, targets[:, None])[:, 0].double(),
+        sets.sum(1).double(),
+    )
 
 
 def class_report(
-    logits: Tensor,
-    logits_before: Tensor | None,
-    sets: Tensor,
+    outcomes: Outcomes,
     codes: Tensor,
     classes: list[Label],
     alpha: float,
-    promise: str,
-    n_left_out: int,
+    notes: list[str],
+    answers: AnswersSummary | None,
 ) -> Report:
-    """Summarise `[B, C]` logits and sets, against the `[B]` true columns.
-
-    Without `logits_before`, nothing was calibrated: the logits are those of p-values.
-    """
-    raw = logits if logits_before is None else logits_before
-    before = reliability(raw.softmax(1).amax(1), raw.argmax(1) == codes)
-    # One column alone would be read as a binary prediction.
-    columns = logits if len(classes) > 1 else pad(logits, (0, 1), value=-math.inf)
-    figures, curves = calibration_figures(columns, codes, None, before)
-    covered = sets.gather(1, codes[:, None])[:, 0].double()
-    by_class = sum_by(codes, covered, len(classes)) / codes.bincount(minlength=len(classes))
-    figures |= {
-        "accuracy": float((logits.argmax(1) == codes).double().mean()),
-        "coverage": coverage(sets, codes),
+    """Summarise the queries whose class is enrolled. Without `answers`, the confidences are p-values."""
+    is_enrolled = codes != NO_CLASS
+    outcomes, codes = Outcomes(*(column[is_enrolled] for column in outcomes)), codes[is_enrolled]
+    before = reliability(outcomes.confidence_before, outcomes.right_before)
+    after = reliability(outcomes.confidence, outcomes.right)
+    ece, ece_torchmetrics, _ = cross_check(outcomes.confidence, outcomes.right)
+    by_class = sum_by(codes, outcomes.covered, len(classes)) / codes.bincount(minlength=len(classes))
+    figures = {
+        "ece_before": before.error(),
+        "ece": ece,
+        "ece_torchmetrics": ece_torchmetrics,
+        "nll": float(outcomes.nll.mean()),
+        "brier": float(outcomes.brier.mean()),
+        "accuracy": float(outcomes.right.double().mean()),
+        "coverage": float(outcomes.covered.mean()),
         "worst_class_coverage": float(by_class.nan_to_num(1.0).min()),
-        "set_size": set_size(sets),
+        "set_size": float(outcomes.set_size.mean()),
     }
-    notes = [
-        f"Guarantee: coverage >= {1 - alpha:g} {promise}, if a query's class is enrolled and it is "
-        "exchangeable with the data that set the threshold."
-    ]
-    if logits_before is None:
-        notes.append("The ECE, NLL and Brier score are of normalised p-values, which are not probabilities.")
-    if n_left_out:
-        notes.append(f"{n_left_out:,} queries are left out, since their classes are not enrolled.")
-    order = by_class.argsort(stable=True).tolist()
-    bars = Bars(
-        "Coverage by class", [classes[c] for c in order], {"coverage": (by_class[order].tolist(), 1 - alpha)}
+    if n_left_out := int((~is_enrolled).sum()):
+        notes = [
+            *notes,
+            f"{n_left_out:,} queries are left out of the sets' figures: their classes are not enrolled.",
+        ]
+    curves, panels = {"Normalised p-values": after}, [cast(Panel, _worst_classes(by_class, classes, alpha))]
+    if answers is not None:
+        curves, panels = {"before": before, "after": after}, [*panels, answers.panel]
+        figures |= answers.figures
+    curves = {name: Reliability(*(column.cpu() for column in curve)) for name, curve in curves.items()}
+    title = f"{len(codes):,} queries, {len(classes):,} classes"
+    return Report(title, figures, notes, curves, panels)
+
+
+def _worst_classes(by_class: Tensor, classes: list[Label], alpha: float) -> Bars:
+    """`by_class` is NaN for a class without queries."""
+    n_asked = int((~by_class.isnan()).sum())
+    worst = by_class.argsort(stable=True)[: min(n_asked, _NAMED_CLASSES)].tolist()
+    title = (
+        "Coverage by class"
+        if len(worst) == n_asked
+        else f"Coverage: the worst {len(worst)} of {n_asked:,} classes"
     )
-    return Report(f"{len(codes):,} queries, {len(classes):,} classes", figures, notes, curves, [bars])
+    return Bars(title, [classes[code] for code in worst], {"coverage": (by_class[worst].tolist(), 1 - alpha)})
+
+
+def coverage_promise(alpha: float, average: str, gallery: Gallery, like: str) -> str:
+    return (
+        f"coverage >= {1 - alpha:g} {average}, {enrolled_classes(gallery)} that are exchangeable with {like}."
+    )

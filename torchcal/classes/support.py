@@ -1,98 +1,138 @@
-"""Distances from queries to the classes of a support set."""
+"""A support set, laid out for questions about every class at once."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..gallery.gallery import Gallery
-from ..scores.geometric import Geometric
+from .._core.precision import inner_products
+from .._core.sorting import argsort
+from ..data.labels import NO_CLASS
+from ..gallery.base_index import energy_terms
+from ..gallery.catalogue import is_among
+from ..gallery.gallery import Change, Gallery
+
+# Changed classes are laid out apart from the rest, until they hold this share of the items.
+_OVERLAY_SHARE = 1 / 16
+
+OperandOf = Callable[[Gallery, Tensor], Tensor]
+"""From `[M]` rows to `[M, D + 2]` vectors, whose products with `query_operand` are energies."""
+
+
+def query_operand(features: Tensor, gallery: Gallery) -> Tensor:
+    """`[B, D + 2]` in float64."""
+    vectors, terms = energy_terms(gallery.scorer, features.double(), gallery.centre)
+    return torch.cat([vectors, torch.ones_like(terms)[:, None], terms[:, None]], dim=1)
+
+
+def item_operand(features: Tensor, gallery: Gallery) -> Tensor:
+    """`[M, D + 2]` in float64."""
+    vectors, terms = energy_terms(gallery.scorer, features.double(), gallery.centre)
+    return torch.cat([vectors.mul_(-2), terms[:, None], torch.ones_like(terms)[:, None]], dim=1)
+
+
+class Layout(NamedTuple):
+    """Classes padded to rectangles in groups of like size, which wastes at most half of each."""
+
+    operand: Tensor  # [P, D + 2]. Padding has an infinite energy
+    rows: Tensor  # [P] in the gallery; −1 for padding, or for an item since removed
+    shapes: list[tuple[int, int]]  # each rectangle's items a class, and classes
+    codes: Tensor  # of the rectangles' classes, in their order; −1 for one that is no longer in force
+
+    @classmethod
+    def of(cls, rows: Tensor, codes: Tensor, operand: Tensor) -> "Layout":
+        """Lay out `[M]` rows of `[M]` classes, which have this `[M, D + 2]` operand."""
+        present, numbers, counts = np.unique(codes.numpy(force=True), return_inverse=True, return_counts=True)
+        by_class = np.append(numbers.argsort(kind="stable"), -1)
+        starts, groups = counts.cumsum() - counts, np.ceil(np.log2(counts))
+        shapes, rectangles = [], []
+        for group in np.unique(groups):
+            is_in_group = groups == group
+            steps = np.arange(counts[is_in_group].max())[:, None]
+            rectangles.append(
+                by_class[np.where(steps < counts[is_in_group], starts[is_in_group] + steps, -1)]
+            )
+            shapes.append((len(steps), int(is_in_group.sum())))
+        places = torch.from_numpy(np.concatenate(rectangles, axis=None)).to(rows.device)
+        operand = torch.embedding(operand, places.clamp(min=0))
+        operand[:, -2].masked_fill_(places < 0, math.inf)
+        ordered_codes = torch.from_numpy(present[groups.argsort(kind="stable")]).to(rows.device)
+        return cls(operand, rows[places].where(places >= 0, -1), shapes, ordered_codes)
 
 
 class Support:
-    """A labelled gallery, laid out for questions about every class at once.
+    """It is never changed once built. After a change of the gallery, only the changed classes are new."""
 
-    It works in float64, so that a query's result does not depend on the batch around it.
-    """
+    def __init__(self, layouts: list[Layout], n_classes: int) -> None:
+        self.layouts = layouts
+        self.width = sum(len(layout.operand) for layout in layouts)
+        self._shapes = [shape for layout in layouts for shape in layout.shapes]
+        codes = torch.cat([layout.codes for layout in layouts])
+        places = torch.arange(len(codes), device=codes.device)
+        columns = codes.new_zeros(n_classes + 1)  # the last takes the classes that are no longer in force
+        columns[codes] = places
+        self._columns = None if len(codes) == n_classes and codes.equal(places) else columns[:-1]
 
-    def __init__(self, gallery: Gallery) -> None:
-        self.scorer: Geometric = gallery.scorer
-        self.features, self.codes, self.centre = gallery.features, gallery.codes, gallery.centre.double()
-        self.means = self._prepare(gallery.class_means)
-        # A mean of n examples is (1 + 1/n) times as far, in square, from a new member as the true centre.
-        sizes = gallery.sizes.double()
-        self.sharpness = torch.ones_like(sizes) if self.scorer.by_product else sizes / (sizes + 1)
+    @classmethod
+    def of(cls, gallery: Gallery, operand_of: OperandOf, rows: Tensor | None = None) -> "Support":
+        """Of all the gallery's rows, or of some that leave no class empty."""
+        rows = torch.arange(len(gallery), device=gallery.codes.device) if rows is None else rows
+        layout = Layout.of(rows, gallery.codes[rows], operand_of(gallery, rows))
+        return cls([layout], len(gallery.catalogue.sizes))
 
-        # Classes are padded to rectangles in groups of like size, which wastes at most half of each.
-        codes = gallery.codes.numpy(force=True)
-        counts, order = np.bincount(codes), np.append(codes.argsort(kind="stable"), len(codes))
-        starts, groups = counts.cumsum() - counts, np.ceil(np.log2(counts))
-        self.shapes, layout = [], []
-        for group in np.unique(groups):
-            steps = np.arange(counts[groups == group].max())[:, None]
-            layout.append(
-                order[np.where(steps < counts[groups == group], starts[groups == group] + steps, -1)].ravel()
-            )
-            self.shapes.append((len(steps), int((groups == group).sum())))
-        rows = torch.from_numpy(np.concatenate(layout)).to(self.codes.device)
-        vectors, own = self._prepare(gallery.features[rows.clamp(max=len(codes) - 1)])
-        self.items = vectors, own.where(rows < len(codes), math.inf)
-        self.places = rows.argsort()[: len(codes)]  # of the gallery's items in that layout
-        self.class_order = torch.from_numpy(groups.argsort(kind="stable").argsort()).to(self.codes.device)
+    def after(
+        self, change: Change, gallery: Gallery, operand_of: OperandOf, counted: Tensor | None = None
+    ) -> "Support":
+        """The support after a change. `counted` flags the `[N]` rows to use, if not all."""
+        n_classes, base = len(gallery.catalogue.sizes), self.layouts[0]
+        changed = torch.cat([change.classes, *(change.recode[overlay.codes] for overlay in self.layouts[1:])])
+        rows = gallery.catalogue.rows_of_classes(changed)
+        if len(rows) > _OVERLAY_SHARE * len(gallery):
+            return Support.of(gallery, operand_of, None if counted is None else counted.nonzero()[:, 0])
+        rows = rows if counted is None else rows[counted[rows]]
+        codes = change.recode[base.codes]
+        base = base._replace(codes=codes.masked_fill(is_among(codes, changed, n_classes), NO_CLASS))
+        if change.kept is not None:
+            new_rows = change.kept.new_full((len(gallery) + len(change.ids) + 1,), -1)  # the last serves −1
+            new_rows[change.kept] = torch.arange(len(gallery), device=new_rows.device)
+            base = base._replace(rows=new_rows[base.rows])
+        overlay = [Layout.of(rows, gallery.codes[rows], operand_of(gallery, rows))] if len(rows) else []
+        return Support([base, *overlay], n_classes)
 
-    def class_energies(self, features: Tensor) -> Tensor:
-        """`[B, C]`: two parts the energy to the class's mean, and one part that to its nearest example.
+    def energies(self, queries: Tensor) -> Tensor:
+        """`[B, width]` of a `query_operand`, in the layouts' order and precision."""
+        queries = queries.to(self.layouts[0].operand.dtype)
+        if queries.dtype == torch.float64:
+            products = [queries @ layout.operand.T for layout in self.layouts]
+            return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+        # The large operand goes first, where a product does not copy it.
+        products = [inner_products(layout.operand, queries) for layout in self.layouts]
+        return (products[0] if len(products) == 1 else torch.cat(products)).T
 
-        Means win with few examples a class and neighbours with many; this blend is near the best in both.
-        """
-        queries = self._prepare(features)
-        nearest = (
-            self._smallest_by_class(_partial_energies(queries, self.items), 1)[:, :, 0] + queries[1][:, None]
-        )
-        to_means = _partial_energies(queries, self.means).add_(queries[1][:, None])
-        return nearest.addcmul_(to_means, self.sharpness, value=2).div_(3)
-
-    def scores(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """`[B, N]` against the items, and the `[B, C, k]` smallest by class."""
-        queries = self._prepare(features)
-        scores = self._scores_of(_partial_energies(queries, self.items), queries)
-        return scores.index_select(1, self.places), self._smallest_by_class(scores, k)
-
-    def nearest_others(self, features: Tensor, rows: Tensor, k: int) -> Tensor:
-        """`[B, C, k]`: the smallest scores by class of the items in `[B]` rows, each without itself."""
-        queries = self._prepare(features)
-        energies = _partial_energies(queries, self.items).scatter_(1, self.places[rows, None], math.inf)
-        return self._scores_of(self._smallest_by_class(energies, k).flatten(1), queries).unflatten(1, (-1, k))
-
-    def _scores_of(self, partial: Tensor, queries: tuple[Tensor, Tensor]) -> Tensor:
-        """Finish `[B, M]` partial energies, in place. Copies come out exactly 0 apart."""
-        energies = partial.add_(queries[1][:, None])
-        noise = 1e-13 * queries[0].square().sum(1, keepdim=True)
-        return self.scorer.score_of(energies.masked_fill_(energies <= noise, 0.0))
-
-    def _smallest_by_class(self, values: Tensor, k: int) -> Tensor:
-        """`[B, C, k]` in rising order; `inf` where a class has fewer than `k` items."""
-        parts = []
-        for part, shape in zip(
-            values.split([rows * columns for rows, columns in self.shapes], 1), self.shapes, strict=True
-        ):
-            own = part.unflatten(1, shape)
+    def smallest_by_class(self, values: Tensor, k: int) -> Tensor:
+        """`[B, C, k]` of `[B, width]`, in rising order; `inf` where a class has fewer than `k` items."""
+        pieces = []
+        widths = [n_items * n_classes for n_items, n_classes in self._shapes]
+        for flat, shape in zip(values.split(widths, dim=1), self._shapes, strict=True):
+            rectangle = flat.unflatten(1, shape)
             if k == 1:
-                parts.append(own.amin(1)[:, :, None])
+                pieces.append(rectangle.amin(1)[:, :, None])
             else:
-                smallest = own.mT.topk(min(k, shape[0]), largest=False).values
-                parts.append(pad(smallest, (0, k - smallest.shape[2]), value=math.inf))
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1).index_select(1, self.class_order)
+                smallest = rectangle.mT.topk(min(k, shape[0]), largest=False).values
+                pieces.append(pad(smallest, (0, k - smallest.shape[2]), value=math.inf))
+        by_class = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+        return by_class if self._columns is None else by_class.index_select(1, self._columns)
 
-    def _prepare(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        vectors, offsets = self.scorer.split(features.double())
-        vectors = vectors - self.centre
-        own = vectors.square().sum(1)
-        return vectors, own if offsets is None else own + offsets
-
-
-def _partial_energies(queries: tuple[Tensor, Tensor], others: tuple[Tensor, Tensor]) -> Tensor:
-    """`[B, N]`, less each query's own term."""
-    return torch.addmm(others[1], queries[0], others[0].T, alpha=-2)
+    def places(self) -> Tensor:
+        """Where each of its items is among the `width`, in the gallery's order."""
+        rows = torch.cat([layout.rows for layout in self.layouts])
+        codes = torch.cat([layout.codes for layout in self.layouts]).split(
+            [shape[1] for shape in self._shapes]
+        )
+        by_place = [piece.repeat(shape[0]) for piece, shape in zip(codes, self._shapes, strict=True)]
+        places = ((rows >= 0) & (torch.cat(by_place) != NO_CLASS)).nonzero()[:, 0]
+        return places[argsort(rows[places])]

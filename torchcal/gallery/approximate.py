@@ -30,13 +30,6 @@ def _array(vectors: Tensor) -> np.ndarray:
     return np.ascontiguousarray(vectors.numpy(force=True), dtype=np.float32)
 
 
-def smallest_products(factors: Tensor, operand: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The `[B, k]` smallest inner products, in rising order, and their rows."""
-    with _faiss() as faiss:
-        products, rows = faiss.knn(-_array(factors), _array(operand), k, faiss.METRIC_INNER_PRODUCT)
-    return torch.from_numpy(-products), torch.from_numpy(rows)
-
-
 class ApproximateIndex:
     """An index from a factory string. It is never changed once built."""
 
@@ -59,8 +52,9 @@ class ApproximateIndex:
                 index = faiss.index_factory(points.shape[1], factory, metric)
             if (inverted := faiss.try_extract_index_ivf(index)) is not None:
                 inverted.nprobe, inverted.cp.min_points_per_centroid = _PROBES, 1
-            if hasattr(index, "hnsw"):
-                index.hnsw.efSearch = _HNSW_BREADTH
+            for inner in _indexes_within(index, faiss):
+                if hasattr(inner, "hnsw"):
+                    inner.hnsw.efSearch = _HNSW_BREADTH
             built = cls(index, parameters)
             with _explained(
                 f"cannot train index={factory!r} on {len(points):,} vectors, which may be too few: "
@@ -71,12 +65,22 @@ class ApproximateIndex:
                 index.add(_array(points))
         return built
 
-    def extended(self, points: Tensor) -> "ApproximateIndex | None":
-        """A copy with more points; None for a kind that cannot grow, such as NSG."""
-        extended = copy.copy(self)
+    def __len__(self) -> int:
+        return self.index.ntotal
+
+    def holding(self, points: Tensor, extends: bool) -> "ApproximateIndex | None":
+        """A copy with the same training and these points; None for a kind that cannot change, such as NSG.
+
+        Args:
+            points: all that it is to hold.
+            extends: whether they start with the points that it holds now.
+        """
+        changed = copy.copy(self)
         with _faiss(), suppress(RuntimeError):
-            extended.index.add(_array(points))
-            return extended
+            if not extends:
+                changed.index.reset()
+            changed.index.add(_array(points[len(changed) :]))
+            return changed
         return None
 
     def search(self, queries: Tensor, k: int) -> Tensor:
@@ -92,6 +96,14 @@ class ApproximateIndex:
     def unpack(cls, packed: Tensor, parameters: str) -> "ApproximateIndex":
         with _faiss() as faiss:
             return cls(faiss.deserialize_index(packed.numpy(force=True)), parameters)
+
+
+def _indexes_within(index: Any, faiss: Any) -> Iterator[Any]:
+    """The index, and those inside it: behind a transform, under a refiner, or as an IVF's quantiser."""
+    yield index
+    for name in ("index", "base_index", "quantizer"):
+        if isinstance(inner := getattr(index, name, None), faiss.Index):
+            yield from _indexes_within(faiss.downcast_index(inner), faiss)
 
 
 @contextmanager

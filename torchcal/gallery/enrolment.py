@@ -1,59 +1,129 @@
 """Keep a gallery, its calibration queries and the fitted score in step with each other and the encoder."""
 
-from typing import NamedTuple, cast
+from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.types import Label, ProcessGroup
+from .._core.chunks import evenly_spaced
+from .._core.types import Label, Labels, ProcessGroup
 from ..data.batches import Data
-from ..data.copies import find_originals
+from ..data.copies import find_originals, is_first
 from ..data.embedder import Embedder
-from ..data.labels import NO_CLASS, as_labels, find_labels, number_labels
-from ..data.samples import Items, join, labels_of
+from ..data.labels import NO_CLASS, as_label_lists, as_labels
+from ..data.samples import Items, labels_of, take
+from ..errors import warn
 from ..scores.fitting import Fitting
 from ..state.layer import Layer
-from .gallery import Gallery
-from .inputs import EnrolledInputs
+from .catalogue import FINGERPRINTS, check_ids
+from .gallery import Change, Gallery
+from .inputs import EnrolledInputs, embed_again
+from .queries import Queries, Roles, copies_of_enrolled, relevant_rows, rematch, split_roles, units_of
+
+# Of the calibration queries, a share is set aside to fit what a guaranteed score depends on. More would
+# improve that fit less than they improve a threshold.
+_ASIDE_SHARE = 1 / 4
+_LEAKED_SHARE = 0.02  # where no more than this share of the queries is not enrolled, they are a leak
+_REPEATS_SAMPLE = 2**12
 
 
-class Queries(NamedTuple):
-    """The calibration queries, as a wrapper calibrates on them."""
+class Followed(NamedTuple):
+    """A change of the gallery, and what it did to the calibration queries."""
 
-    features: Tensor
-    items: Items
-    codes: Tensor  # among the gallery's classes; −1 for a stranger
-    counted: Tensor  # the rows of the cautious reading: distinct items that are not enrolled and no fit saw
+    change: Change
+    kept: Tensor | None  # the former queries that are left, if some went with their class
+    rematched: Tensor  # [Q]: those whose true matches came or went
 
 
 class Enrolment(Layer, saved_as="Enrolment"):
-    """It keeps the calibration queries, so that a wrapper can calibrate again when the gallery changes."""
+    """It keeps the calibration queries, so that a wrapper can bring its calibration up to date.
+
+    A method that changes the gallery returns what happened, or None where everything is new.
+    """
 
     embedder: Embedder
     fitting: Fitting
     gallery: Gallery
-    queries: Tensor
-    query_labels: list[Label | None]
-    counted: Tensor  # empty where all queries count
+    embeddings: Tensor
+    distinct: Tensor  # the queries that repeat no other, and that no fit saw
+    aside: Tensor
+    held_out: Tensor
+    labels: list[Label | None] | None
+    sources: list[Label | None] | None
+    relevant: list[list[Label]] | None
 
-    def __init__(self, embedder: Embedder, fitting: Fitting, gallery: Gallery) -> None:
+    def __init__(self, embedder: Embedder, fitting: Fitting, gallery: Gallery, fewest_aside: int = 0) -> None:
         super().__init__()
         self._refer_to(embedder=embedder, fitting=fitting, gallery=gallery)
+        self.fewest_aside = fewest_aside
         self._inputs: list[EnrolledInputs] = []
-        self._declare("queries", "counted", query_labels=[])
+        self._declare("embeddings", "distinct", "aside", "held_out", labels=None, sources=None, relevant=None)
 
-    def enroll(self, items: Items, inputs: EnrolledInputs, append: bool, encoder_changed: bool) -> None:
-        append = append and len(self.gallery) > 0
+    @property
+    def has_queries(self) -> bool:
+        return len(self.embeddings) > 0
+
+    @cached_property
+    def queries(self) -> Queries:
+        return Queries.of(self._items(), self.gallery)
+
+    @cached_property
+    def roles(self) -> Roles:
+        queries = self.queries
+        if not len(self.aside):  # a state from version 1
+            self._split(self._items(), self.fitting.originals(self._items()))
+        units = None
+        if queries.sources is not None:
+            columns = [column for column in (queries.sources, queries.labels) if column is not None]
+            units = units_of(*columns, device=self._device)
+        return Roles(self.distinct & ~self._are_enrolled(queries), self.aside, self.held_out, units)
+
+    def enroll(
+        self, items: Items, data: Data, group: ProcessGroup | None, append: bool, encoder_changed: bool
+    ) -> Followed | None:
+        refuse_columns(items, "enroll", allowed=("ids", "sources", FINGERPRINTS))
         if not append:
+            if self.relevant is not None and (
+                self.gallery.catalogue.ids is None or "ids" not in items.columns
+            ):
+                warn("the relevance lists name items of the former gallery, so call calibrate again")
+                self._forget_queries()
             self.gallery.clear()
+            self._inputs = []
         if encoder_changed:
             self.catch_up()
-        if append or self.fitting.fitted or len(self.queries):
+        if len(self.gallery) or self.fitting.fitted or self.has_queries:
             self.embedder.check_dimension(items.embeddings)
         self.embedder.dimension = items.embeddings.shape[1]
-        (self.gallery.append if append else self.gallery.assign)(items)
-        inputs = inputs if self.embedder.encoder is not None else EnrolledInputs()
-        self._inputs = [*self._inputs, inputs] if append else [inputs]
+        n_before = self.gallery.catalogue.n_enrolled
+        change = self.gallery.append(items)
+        if self.embedder.encoder is not None:
+            serials = range(n_before, self.gallery.catalogue.n_enrolled)
+            self._inputs = [*self._inputs, EnrolledInputs(data, group, serials)]
+        return self._follow(None if encoder_changed else change)
+
+    def remove(self, ids: Labels | Label | None, labels: Labels | Label | None) -> Followed | None:
+        if (ids is None) == (labels is None):
+            raise ValueError("pass exactly one of ids= and labels=")
+        self.require_gallery()
+        if ids is not None:
+            rows, kept = self._rows_of_ids(as_label_lists([ids], "ids")[0]), None
+        else:
+            rows, kept = self._rows_of_labels(as_label_lists([labels], "labels")[0])
+        if kept is not None:
+            self._keep_queries_at(kept)
+        return self._follow(self.gallery.remove(rows), kept)
+
+    def drop_unlabelled(self) -> bool:
+        """Remove the items whose label is missing, and say whether there were any."""
+        if not self.gallery.catalogue.n_unlabelled:
+            return False
+        if not self.gallery.classes:
+            raise ValueError("every label is missing: None, NaN, blank text and −1 form no class")
+        self._follow(self.gallery.remove((self.gallery.codes == NO_CLASS).nonzero()[:, 0]))
+        return True
 
     def fit(self, reference: Items, group: ProcessGroup | None, encoder_changed: bool) -> None:
         """Fit the score and the clusters. The calibration queries go, since the fit may have seen them."""
@@ -64,41 +134,44 @@ class Enrolment(Layer, saved_as="Enrolment"):
         self._forget_queries()
         if len(self.gallery):
             self.embedder.check_dimension(reference.embeddings)
-            self.gallery.assign(self.gallery.items())
+            self.gallery.rebuild(self.gallery.embeddings)
         self.embedder.dimension = reference.embeddings.shape[1]
 
-    def keep_queries(self, queries: Items, group: ProcessGroup | None, encoder_changed: bool) -> None:
+    def keep_queries(self, items: Items, group: ProcessGroup | None, encoder_changed: bool) -> None:
         """Take new calibration queries. Without a fit, a share of them makes one."""
         if encoder_changed:
             self.catch_up()
-        labels_of(queries)
-        self.embedder.check_dimension(queries.embeddings)
-        queries, _, counted = self.fitting.unseen(queries, group)
+        self._check_queries(items)
+        items, originals, distinct = self.fitting.unseen(items, group)
         if self.fitting.scorer.needs_fit and not self.fitting.fitted:
-            self.gallery.assign(self.gallery.items())
-        self._store(queries=queries.embeddings, query_labels=labels_of(queries).tolist(), counted=counted)
+            self.gallery.rebuild(self.gallery.embeddings)
+        self._hold(items, distinct=distinct)
+        self._split(items, originals)
 
-    def calibration_queries(self) -> Queries:
-        items = Items(self.queries, as_labels(self.query_labels))
-        features, codes = self.fitting.scorer.features(self.queries), self.codes_of(items)
-        counted = self.counted if len(self.counted) else torch.ones_like(codes, dtype=torch.bool)
-        if self.gallery.classes is None:
-            return Queries(features, items, codes, counted)
-        is_enrolled = codes != NO_CLASS
-        if not is_enrolled.any():
-            raise ValueError("no calibration query's class is enrolled: check that the labels agree")
-        if self.fitting.cautious:
-            counted = counted & ~self._copies_of_enrolled(features, codes)
-        if not (counted & is_enrolled).any():
+    def test_queries(self, items: Items) -> Queries:
+        self._check_queries(items)
+        if "relevant" not in items.columns and self.relevant is not None and self.gallery.classes is None:
+            raise ValueError("the gallery has no labels to compare these with: pass relevant=")
+        if "relevant" in items.columns and self.relevant is None:
             raise ValueError(
-                "all calibration queries of enrolled classes are in the gallery themselves, and would pass "
+                "it was calibrated on labels, so it is judged by them: pass labels, not relevant="
+            )
+        return Queries.of(items, self.gallery)
+
+    def check_not_leaked(self, has_match: Tensor) -> None:
+        """Refuse calibration queries that are the gallery over again. `has_match` is `[Q]`."""
+        if not has_match.any():
+            raise ValueError("no calibration query's class is enrolled: check that the labels agree")
+        n_apart = int((self.roles.counted & has_match).sum())
+        if n_apart > _LEAKED_SHARE * int((self.distinct & has_match).sum()):
+            return
+        # Where the gallery's own items mostly repeat, as under a collapsed encoder, these are plain ties.
+        sample = evenly_spaced(self.gallery.features, _REPEATS_SAMPLE)
+        if is_first(find_originals(sample)).double().mean() > 1 / 2:
+            raise ValueError(
+                "the calibration queries of enrolled classes are in the gallery themselves, and would pass "
                 'as perfect matches: calibrate on other items, or pass copies="real" if they recur in use'
             )
-        return Queries(features, items, codes, counted)
-
-    def codes_of(self, items: Items) -> Tensor:
-        """Each item's position among the enrolled classes, or −1."""
-        return find_labels(labels_of(items), self.gallery.classes or [], self._device)
 
     def catch_up(self) -> None:
         """Drop, or embed again, whatever came from an encoder that has since been trained."""
@@ -106,17 +179,11 @@ class Enrolment(Layer, saved_as="Enrolment"):
         self._forget_queries()
         if len(self.gallery):
             self.require_inputs()
-            batches = [self.embedder.read_items(cast(Data, kept.data), kept.group) for kept in self._inputs]
-            items = join(batches)
-            classes = None if items.labels is None else number_labels(items.labels, self._device)[0]
-            if classes != self.gallery.classes:
-                raise RuntimeError(
-                    "the enrolled inputs are not those of the loaded gallery: call enroll again"
-                )
-            self.gallery.assign(items)
+            self.gallery.rebuild(embed_again(self.embedder, self._inputs_in_use(), self.gallery.catalogue))
 
     def require_inputs(self) -> None:
-        if len(self.gallery) and not (self._inputs and all(inputs.at_hand for inputs in self._inputs)):
+        inputs = self._inputs_in_use()
+        if len(self.gallery) and not (inputs and all(kept.at_hand for kept in inputs)):
             raise RuntimeError(
                 "the gallery must be embedded again when the encoder's weights change, but its inputs came "
                 "from a generator or a saved state, or were overwritten: call enroll again"
@@ -126,12 +193,100 @@ class Enrolment(Layer, saved_as="Enrolment"):
         if not len(self.gallery):
             raise RuntimeError("nothing is enrolled, the gallery is empty: call enroll first")
 
-    def _forget_queries(self) -> None:
-        self._clear("queries", "counted", query_labels=[])
+    def _follow(self, change: Change | None, kept: Tensor | None = None) -> Followed | None:
+        """Bring the queries' codes and roles up to date, touching only those that the change concerns."""
+        if change is None:
+            self._inputs = self._inputs_in_use()
+        if change is None or "roles" not in vars(self):
+            self._refresh()
+            everyone = torch.ones(len(self.embeddings), dtype=torch.bool, device=self._device)
+            return change and Followed(change, kept, everyone)
+        queries, rematched = rematch(self.queries, change, self.gallery.catalogue)
+        self.queries = queries
+        if len(rows := rematched.nonzero()[:, 0]):
+            counted = self.distinct[rows] & ~self._are_enrolled(queries.take(rows))
+            self.roles = self.roles._replace(counted=self.roles.counted.index_copy(0, rows, counted))
+        return Followed(change, kept, rematched)
 
-    def _copies_of_enrolled(self, features: Tensor, codes: Tensor) -> Tensor:
-        """`[B]`: which of the labelled queries are gallery items over again."""
-        (rows,) = torch.isin(self.gallery.codes, codes).nonzero(as_tuple=True)
-        together = torch.cat([self.gallery.features[rows], features])
-        originals = find_originals(together, torch.cat([self.gallery.codes[rows], codes]))
-        return originals[len(rows) :] < len(rows)
+    def _are_enrolled(self, queries: Queries) -> Tensor:
+        if self.fitting.cautious:
+            return copies_of_enrolled(queries, self.gallery)
+        return torch.zeros_like(queries.codes, dtype=torch.bool)
+
+    def _check_queries(self, items: Items) -> None:
+        self.embedder.check_dimension(items.embeddings)
+        if "relevant" not in items.columns:
+            labels_of(items)
+        elif items.labels is not None:
+            raise ValueError("pass either labels or relevant=, since each says what matches a query")
+        else:
+            relevant_rows(items.columns["relevant"], self.gallery.catalogue, strict=True)
+
+    def _rows_of_ids(self, ids: np.ndarray) -> Tensor:
+        names = check_ids(ids)
+        rows = self.gallery.catalogue.rows_of_ids(names)
+        if (rows < 0).any():
+            raise ValueError(f"no item has the id {names[rows.argmin()]!r}, so nothing was removed")
+        return torch.from_numpy(rows).to(self._device)
+
+    def _rows_of_labels(self, labels: np.ndarray) -> tuple[Tensor, Tensor | None]:
+        """The gallery's rows with these labels, and the calibration queries with other labels."""
+        names, catalogue = set(labels.tolist()), self.gallery.catalogue
+        if catalogue.classes is None:
+            raise ValueError("the gallery has no labels: remove its items by ids=")
+        codes = {name: catalogue.code_of(name) for name in names}
+        if unknown := {name for name, code in codes.items() if code == NO_CLASS} - {*(self.labels or ())}:
+            raise ValueError(f"no class has the label {unknown.pop()!r}, so nothing was removed")
+        kept = [place for place, label in enumerate(self.labels or ()) if label not in names]
+        rows = catalogue.rows_of_classes(catalogue.codes.new_tensor([*codes.values()]))
+        return rows, None if len(kept) == len(self.labels or ()) else rows.new_tensor(kept)
+
+    def _keep_queries_at(self, rows: Tensor) -> None:
+        queries, roles = self.queries.take(rows), self.roles.take(rows)
+        masks = {name: getattr(self, name)[rows] for name in ("distinct", "aside", "held_out")}
+        self._hold(take(self._items(), rows), **masks)
+        if len(rows):
+            self.queries, self.roles = queries, roles
+
+    def _hold(self, items: Items, **masks: Tensor) -> None:
+        sources, relevant = items.columns.get("sources"), items.columns.get("relevant")
+        self._store(
+            embeddings=items.embeddings,
+            labels=None if items.labels is None else items.labels.tolist(),
+            sources=None if sources is None else sources.tolist(),
+            relevant=None if relevant is None else [ids.tolist() for ids in relevant],
+            **masks,
+        )
+
+    def _items(self) -> Items:
+        columns = {} if self.sources is None else {"sources": as_labels(self.sources)}
+        if self.relevant is not None:
+            columns["relevant"] = as_label_lists(self.relevant, "relevant")
+        return Items(self.embeddings, None if self.labels is None else as_labels(self.labels), columns)
+
+    def _split(self, items: Items, originals: Tensor) -> None:
+        share = min(1 / 2, max(_ASIDE_SHARE, self.fewest_aside / int(is_first(originals).sum())))
+        aside, held_out = split_roles(items, originals, share)
+        distinct = self.distinct if len(self.distinct) else is_first(originals)
+        self._store(distinct=distinct, aside=aside, held_out=held_out)
+
+    def _inputs_in_use(self) -> list[EnrolledInputs]:
+        """Without those whose items have all been removed."""
+        if not self._inputs:
+            return []
+        ends = [(kept.serials.start, kept.serials.stop) for kept in self._inputs]
+        places = np.searchsorted(self.gallery.catalogue.serials.numpy(force=True), ends)
+        return [kept for kept, (first, last) in zip(self._inputs, places, strict=True) if first < last]
+
+    def _forget_queries(self) -> None:
+        self._clear(*self._tensors, **self._defaults)
+
+    def _refresh(self) -> None:
+        for name in ("queries", "roles"):
+            vars(self).pop(name, None)
+
+
+def refuse_columns(items: Items, call: str, allowed: tuple[str, ...] = ()) -> Items:
+    if unused := sorted(items.columns.keys() - set(allowed)):
+        raise ValueError(f"{call} has no use for {' or '.join(unused)}: leave it out of the batches")
+    return items

@@ -1,24 +1,32 @@
-"""Enrolled items, and the one neighbour index over them."""
+"""Enrolled items, and the one neighbour search over them."""
 
 import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._core.chunks import in_chunks, rows_per_chunk
-from .._core.grouping import permutation, sum_by
-from .._core.outliers import outlier_fences, robust_centre
+from .._core.outliers import robust_centre
 from .._core.types import Label
-from ..data.labels import as_labels, number_labels
-from ..data.samples import Items, join
+from ..data.labels import NO_CLASS
+from ..data.samples import Items
 from ..scores.geometric import Geometric
 from ..state.layer import Layer
 from .approximate import ApproximateIndex
-from .exact import ExactIndex
-from .index import Index
+from .base_index import BaseIndex, energy_terms
+from .catalogue import Catalogue
+from .means import ClassMeans
+from .rows import Rows
+
+# Changes wait in a tail and as tombstones, and are merged when they outnumber either of these. The first
+# balances a tail that every search pays for against a merge that costs as much as enrolling everything.
+# The second keeps what was fitted on the last merged gallery true of this one.
+_CHANGES_A_ROOT, _CHANGED_SHARE = 4, 1 / 16
+_SPARE_NEIGHBOURS = 8  # asked of an index that holds removed items, which few queries meet more of
+_RETRAINING_GROWTH = 2  # after which an approximate index's cells no longer suit the gallery
 
 
 class Neighbours(NamedTuple):
@@ -28,15 +36,31 @@ class Neighbours(NamedTuple):
     scores: Tensor
 
 
-class Gallery(Layer, saved_as="Gallery"):
-    """The index proposes neighbours, and the score itself then ranks them, so its units always hold."""
+class Change(NamedTuple):
+    """An append or a removal, for whatever has to follow it."""
 
-    features: Tensor
-    embeddings: Tensor  # kept only where a later fit could change the features
+    features: Tensor  # [M, F] of the items that came or went
+    ids: np.ndarray  # [M]
+    kept: Tensor | None  # the former rows that a removal left
+    recode: Tensor  # [former C + 1]: each former class's code now, or −1
+    classes: Tensor  # the sorted codes of those that gained or lost items, and still exist
+
+
+class Gallery(Layer, saved_as="Gallery"):
+    """An index proposes neighbours, and the score itself then ranks them, so its units always hold.
+
+    A change copies neither the items nor the index. Appended items wait in a tail that is searched
+    exactly, and removed ones are skipped, until `merge` builds the index again.
+    """
+
+    base: Tensor
+    tail: Tensor
+    base_embeddings: Tensor  # kept only where a later fit could change the features
+    tail_embeddings: Tensor
+    slots: Tensor
     centre: Tensor
-    codes: Tensor
-    classes: list[Label] | None
     trained_on: int
+    n_changes: int  # items appended or removed since the last merge
     scorer: Geometric
 
     def __init__(self, scorer: Geometric, factory: str = "Flat", search_parameters: str = "") -> None:
@@ -44,164 +68,243 @@ class Gallery(Layer, saved_as="Gallery"):
         self._refer_to(scorer=scorer)
         self.factory, self.search_parameters = factory, search_parameters
         self.exact = factory == "Flat"
+        self.catalogue = Catalogue()
         self._approximate: ApproximateIndex | None = None
-        self._declare("features", "embeddings", "centre", "codes", "packed", classes=None, trained_on=0)
+        self._declare("base", "tail", "base_embeddings", "tail_embeddings", "slots", "centre", "packed")
+        self._declare(trained_on=0, n_changes=0)
+        self._index = BaseIndex(scorer, self.base, self.centre, None)
 
     def __len__(self) -> int:
-        return self.features.shape[0]
+        return self.table.n_rows
 
-    def items(self) -> Items:
-        labels = None if self.classes is None else as_labels(self.classes)[self.codes.numpy(force=True)]
-        return Items(self.embeddings if self.scorer.needs_fit else self.features, labels)
+    @property
+    def table(self) -> Rows:
+        return Rows(self.base, self.tail, self.slots)
+
+    @property
+    def features(self) -> Tensor:
+        """`[N, F]`. After a change this is a copy, which `table.take` avoids."""
+        return self.table.whole()
+
+    @property
+    def embedding_table(self) -> Rows:
+        """The `[N, D]` embeddings, or others from which the scorer makes the same features."""
+        return (
+            Rows(self.base_embeddings, self.tail_embeddings, self.slots)
+            if self.scorer.needs_fit
+            else self.table
+        )
+
+    @property
+    def embeddings(self) -> Tensor:
+        return self.embedding_table.whole()
+
+    @property
+    def classes(self) -> list[Label] | None:
+        return self.catalogue.classes
+
+    @property
+    def codes(self) -> Tensor:
+        return self.catalogue.codes
+
+    @property
+    def n_removed(self) -> int:
+        """How many removed items it still holds, until the next merge."""
+        return self.table.n_slots - len(self)
+
+    @cached_property
+    def class_means(self) -> ClassMeans:
+        with torch.inference_mode(False):
+            return ClassMeans.of(self.features, self.codes, len(self.catalogue.sizes))
+
+    # Changing it.
 
     def clear(self) -> None:
         self._approximate = None
-        self._clear(*self._tensors, classes=None)
+        self._clear(*self._tensors, **self._defaults)
+        self.catalogue.clear()
 
     def assign(self, items: Items) -> None:
-        self._hold(items, self.scorer.features(items.embeddings))
-        self._build()
+        self.clear()
+        self.append(items)
 
-    def append(self, items: Items) -> None:
-        if (items.labels is None) != (self.classes is None):
-            raise ValueError("cannot mix labelled and unlabelled items in one gallery")
-        features, n_before = self.scorer.features(items.embeddings), len(self)
-        self._hold(join([self.items(), items]), torch.cat([self.features, features]))
-        small_step = self._approximate if len(self) <= 2 * self.trained_on else None
-        self._approximate = small_step and small_step.extended(self._points(self.features[n_before:]))
-        if self._approximate is None:
-            self._build()
+    def append(self, items: Items) -> Change | None:
+        """Returns None where everything was built anew."""
+        n_before = len(self)
+        recode = self.catalogue.append(items)
+        if not n_before:
+            self.rebuild(items.embeddings)
+            return None
+        features = self.scorer.features(items.embeddings)
+        state = {"tail": torch.cat([self.tail.to(self.base.dtype), features])}
+        if self.scorer.needs_fit:
+            state["tail_embeddings"] = torch.cat([self.tail_embeddings, items.embeddings])
+        if len(self.slots):
+            new_slots = self.table.n_slots + torch.arange(len(features), device=self._device)
+            state["slots"] = torch.cat([self.slots, new_slots])
+        self._store(**state)
+        ids = self.catalogue.ids_at(np.arange(n_before, len(self)))
+        return self._changed(features, ids, None, recode, self.codes[n_before:])
+
+    def remove(self, rows: Tensor) -> Change | None:
+        """Remove `[M]` distinct rows. Returns None where everything was built anew."""
+        kept = torch.ones(len(self), dtype=torch.bool, device=self._device).index_fill_(0, rows, False)
+        kept = kept.nonzero()[:, 0]
+        features, ids = self.table.take(rows), self.catalogue.ids_at(rows.numpy(force=True))
+        former_codes = rows[:0] if self.classes is None else self.codes[rows]
+        recode = self.catalogue.keep(kept)
+        if not len(kept):
+            self._approximate = None
+            self._clear(*self._tensors, **self._defaults)
+            return None
+        self._store(slots=self.table.every_slot()[kept])
+        return self._changed(features, ids, kept, recode, recode[former_codes])
+
+    def rebuild(self, embeddings: Tensor) -> None:
+        """Take other embeddings of the same items, or the same ones for a newly fitted score."""
+        self._approximate = None
+        self._adopt(self.scorer.features(embeddings), embeddings if self.scorer.needs_fit else None)
+
+    def merge(self) -> None:
+        """Take the tail into the index, and drop the removed items from it."""
+        self._adopt(self.features, self.embeddings if self.scorer.needs_fit else None)
 
     def exact_over(self, features: Tensor, scorer: Geometric | None = None) -> "Gallery":
-        """An exact, unlabelled gallery of other features."""
+        """An exact, unlabelled gallery of other features, which it does not copy."""
         other = Gallery(scorer or self.scorer)
         other._move(self._device)
-        other.features = features
-        other._build()
+        other.base = features
+        other._store(centre=robust_centre(other.scorer.split(features)[0]))
         return other
 
-    def search(self, queries: Tensor, k: int, complete: bool = True) -> Neighbours:
-        """The `k` nearest of `[B, F]` features. `complete` searches exactly where the index finds too few."""
-        rows = self.candidates(queries, k, complete)
-        scores = self.scores_at(queries, rows)
-        scores, order = (scores if complete else scores.where(rows >= 0, math.inf)).sort(stable=True)
-        return Neighbours(rows.gather(1, order[:, :k]), scores[:, :k])
+    def _changed(
+        self, features: Tensor, ids: np.ndarray, kept: Tensor | None, recode: Tensor, codes: Tensor
+    ) -> Change | None:
+        self.n_changes += len(features)
+        n_base = len(self.base)
+        is_due = self.n_changes > min(_CHANGES_A_ROOT * math.sqrt(n_base), _CHANGED_SHARE * n_base)
+        if is_due or (len(self.tail) and self.tail.dtype != self.base.dtype):
+            self.merge()
+            return None
+        classes = codes[codes != NO_CLASS].long().unique()
+        if "class_means" in vars(self):
+            self.class_means = self.class_means.updated(self.table, self.catalogue, recode, classes)
+        return Change(features, ids, kept, recode, classes)
 
-    def rank_all(self, queries: Tensor) -> Tensor:
-        """`[B, N]`: every row, nearest first."""
-        rows = torch.arange(len(self), device=self._device).expand(len(queries), -1)
-        return self.scores_at(queries, rows).argsort(dim=1, stable=True)
-
-    def candidates(self, queries: Tensor, k: int, complete: bool = True) -> Tensor:
-        """At least `k` rows for each query, among them its nearest, in no set order."""
-        vectors = self._query_vectors(queries)
-        if not len(queries):
-            return self.codes.new_empty(0, k, dtype=torch.long)
-        if self._approximate is None:
-            return self._exact_index.search(vectors, k)
-        rows = self._approximate.search(vectors, k)
-        if complete and (short := (rows < 0).any(1)).any():
-            rows[short] = self._exact_index.search(vectors[short], k)[:, :k]
-        return rows
-
-    def scores_at(self, queries: Tensor, rows: Tensor) -> Tensor:
-        """The scores of `[B, F]` features against their `[B, k]` rows."""
-        size = rows_per_chunk(rows.shape[1] * self.features.shape[1], rows.device)
-        return in_chunks(
-            lambda part, own: self.scorer(part[:, None], self.gather(self.features, own)), size, queries, rows
-        )
-
-    @staticmethod
-    def gather(table: Tensor, rows: Tensor) -> Tensor:
-        """`table[rows]`, faster. Row −1 reads row 0."""
-        return torch.embedding(table, rows.clamp(min=0))
-
-    def members(self, codes: Tensor, limit: int) -> Tensor:
-        """`[B, <= limit]` rows of each class, padded with −1. A larger class gives a uniform sample."""
-        order, sizes = self._shuffled_by_class, self.sizes[codes, None]
-        steps = torch.arange(min(limit, int(sizes.max())), device=codes.device)
-        turns = permutation(len(codes), codes.device)[:, None] * 2654435761
-        starts = (self.sizes.cumsum(0) - self.sizes)[codes, None]
-        return order[starts + (turns + steps) % sizes].where(steps < sizes, -1)
-
-    @cached_property
-    def sizes(self) -> Tensor:
-        return sum_by(self.codes, torch.ones_like(self.codes), len(self.classes or ()))
-
-    @cached_property
-    def class_means(self) -> Tensor:
-        with torch.inference_mode(False):
-            origin = robust_centre(self.features)
-            centred = self.features - origin
-            radii = torch.linalg.vector_norm(centred, dim=1, keepdim=True)
-            # One far outlier would carry its class's mean away; a whole class of them keeps its own.
-            weights = torch.ones_like(radii).masked_fill_(radii > outlier_fences(radii)[1], 1e-12)
-            sums, totals = (
-                sum_by(self.codes, part, len(self.sizes)) for part in (centred.mul_(weights), weights)
-            )
-            return sums / totals + origin
-
-    @cached_property
-    def _shuffled_by_class(self) -> Tensor:
-        shuffled = permutation(len(self), self._device)
-        return shuffled[self.codes[shuffled].argsort(stable=True)]
-
-    @cached_property
-    def _exact_index(self) -> Index:
-        return ExactIndex(self._points(self.features), self.scorer.by_product)
-
-    def _hold(self, items: Items, features: Tensor) -> None:
-        self._clear("embeddings", "codes", classes=None)
-        if items.labels is not None:
-            classes, codes = number_labels(items.labels, self._device)
-            self._store(codes=codes, classes=classes)
-        self._store(features=features, **({"embeddings": items.embeddings} if self.scorer.needs_fit else {}))
-
-    def _build(self) -> None:
-        vectors = self.scorer.split(self.features[:: 1 + len(self) // 10_000])[0]
+    def _adopt(self, features: Tensor, embeddings: Tensor | None) -> None:
+        is_trained = self._approximate is not None and len(features) <= _RETRAINING_GROWTH * self.trained_on
+        trained, only_grew = self._approximate if is_trained else None, not self.n_removed
         self._approximate = None
-        self._store(centre=robust_centre(vectors), trained_on=len(self))
-        if not self.exact:
-            points, by_product = self._points(self.features), self.scorer.by_product
+        self._clear("tail", "base_embeddings", "tail_embeddings", "slots", n_changes=0)
+        self._store(base=features, **({} if embeddings is None else {"base_embeddings": embeddings}))
+        if trained is not None:
+            points = self._index.approximate_points()
+            self._approximate = trained.holding(points, extends=only_grew)
+        if self._approximate is None:
+            self._store(centre=robust_centre(self.scorer.split(self.base)[0]), trained_on=len(features))
+        if self._approximate is None and not self.exact:
+            points, by_product = self._index.approximate_points(), self.scorer.by_product
             self._approximate = ApproximateIndex.build(
                 points, self.factory, self.search_parameters, by_product
             )
+        self._refresh()
 
-    def _points(self, features: Tensor) -> Tensor:
-        """What the index holds. An offset becomes one more coordinate, where queries have 0."""
-        if not self._has_offsets:
-            return features - self.centre
-        vectors, offsets = self.scorer.split(features)
-        extra = vectors[:, :0] if offsets is None else offsets[:, None].sqrt()
-        return pad(torch.cat([vectors - self.centre, extra], dim=1), (0, self._padding - extra.shape[1]))
+    # Searching it.
 
-    def _query_vectors(self, features: Tensor) -> Tensor:
-        features = features.detach().nan_to_num(0.0, 0.0, 0.0)
-        if self.scorer.by_product:
-            return features  # moving the gallery changes all of a query's products alike
-        if not self._has_offsets:
-            return features - self.centre
-        return pad(features[:, : len(self.centre)] - self.centre, (0, self._padding))
+    def search(self, queries: Tensor, k: int, complete: bool = True) -> Neighbours:
+        """The `k` nearest of `[B, F]` features. `complete` searches exactly where the index finds too few."""
+        n_removed = self.n_removed
+        if not len(queries):
+            return Neighbours(queries.new_empty(0, k, dtype=torch.long), queries[:, :1].expand(0, k))
+        n_asked = min(len(self.base), k + _SPARE_NEIGHBOURS * bool(n_removed))
+        slots = self._index.search(queries, n_asked)
+        rows = self._rows_at(slots)
+        found = self._ranked(queries, rows, k)
+        if self.exact and n_removed > _SPARE_NEIGHBOURS:
+            is_short = (rows < 0).sum(1) > _SPARE_NEIGHBOURS
+        elif complete and not self.exact:
+            is_short = (rows >= 0).sum(1) < min(k, len(self.base) - n_removed)
+            is_short |= found.rows[:, -1] < 0
+        else:
+            return found
+        if len(short := is_short.nonzero()[:, 0]):
+            slots = self._index.search_exactly(queries[short], min(len(self.base), k + n_removed))
+            again = self._ranked(queries[short], self._rows_at(slots), k)
+            found = Neighbours(
+                *(old.index_copy(0, short, new) for old, new in zip(found, again, strict=True))
+            )
+        return found
 
-    @cached_property
-    def _has_offsets(self) -> bool:
-        if self.scorer.needs_fit or self.scorer.by_product or not self.exact:
-            return self.scorer.needs_fit
-        offsets = self.scorer.split(self.features)[1]
-        return offsets is not None and bool(offsets.any())
+    def scores_at(self, queries: Tensor, rows: Tensor) -> Tensor:
+        """The scores of `[B, F]` features against their `[B, k]` rows."""
+        table = self.table
 
-    @property
-    def _padding(self) -> int:
-        """Quantisers cut vectors into equal parts, and nobody knows a learned score's width in advance."""
-        return 1 if self.exact else 64 - len(self.centre) % 64
+        def score(vectors: Tensor, their_rows: Tensor) -> Tensor:
+            return self.scorer(vectors[:, None], table.take(their_rows))
+
+        return in_chunks(
+            score, rows_per_chunk(rows.shape[1] * self.base.shape[1], rows.device), queries, rows
+        )
+
+    def _ranked(self, queries: Tensor, rows: Tensor, k: int) -> Neighbours:
+        """The `k` nearest among candidates from the base, which may be −1, and those from the tail."""
+        if len(self.tail):
+            rows = torch.cat([rows, self._nearest_in_tail(queries, k)], dim=1)
+        scores = self.scores_at(queries, rows)
+        keys = scores
+        if self.n_removed or not self.exact:
+            # A broken query's NaN scores must still come before the missing rows.
+            keys = scores.nan_to_num(torch.finfo(scores.dtype).max).where(rows >= 0, math.inf)
+            scores = scores.where(rows >= 0, math.inf)
+        order = keys.argsort(dim=1, stable=True)[:, :k]
+        return Neighbours(rows.gather(1, order), scores.gather(1, order))
+
+    def _nearest_in_tail(self, queries: Tensor, k: int) -> Tensor:
+        """`[B, <= k]` rows. In float64 a matrix product ranks them as well as the score does."""
+        rows = self._rows_at(torch.arange(len(self.base), self.table.n_slots, device=self._device))
+        if len(rows) <= k:
+            return rows.expand(len(queries), -1)
+        points, terms = energy_terms(self.scorer, self.tail.double(), self.centre)
+        terms = terms.where(rows >= 0, math.inf)
+
+        def nearest(features: Tensor) -> Tensor:
+            vectors, _ = energy_terms(
+                self.scorer, features.detach().double().nan_to_num(0, 0, 0), self.centre
+            )
+            return rows[torch.addmm(terms, vectors, points.T, alpha=-2).topk(k, largest=False).indices]
+
+        return in_chunks(nearest, rows_per_chunk(len(rows), self._device), queries)
+
+    def _rows_at(self, slots: Tensor) -> Tensor:
+        """The rows that are in these slots, or −1 for a removed item or slot −1."""
+        if not len(self.slots):
+            return slots
+        rows = torch.searchsorted(self.slots, slots.contiguous()).clamp(max=len(self.slots) - 1)
+        return rows.where(self.slots[rows] == slots, -1)
+
+    # Saving it.
 
     def _refresh(self) -> None:
-        for name in ("sizes", "class_means", "_shuffled_by_class", "_exact_index", "_has_offsets"):
-            vars(self).pop(name, None)
+        index = self._index
+        if index.features is not self.base or index.centre is not self.centre:
+            vars(self).pop("class_means", None)
+            self._index = BaseIndex(self.scorer, self.base, self.centre, self._approximate)
+        elif index.approximate is not self._approximate:
+            self._index = BaseIndex(self.scorer, self.base, self.centre, self._approximate)
 
     def _saved_state(self) -> dict[str, Any]:
-        packed = {} if self._approximate is None else {"packed": self._approximate.pack()}
-        return super()._saved_state() | packed
+        """Nothing of a removed item is saved. An approximate index must have been merged for that."""
+        state = super()._saved_state()
+        if self._approximate is not None:
+            return state | {"packed": self._approximate.pack()}
+        if not self.n_removed:
+            return state
+        state |= dict.fromkeys(("tail", "tail_embeddings", "slots"), self.centre.new_empty(0))
+        return (
+            state
+            | {"base": self.features}
+            | ({"base_embeddings": self.embeddings} if self.scorer.needs_fit else {})
+        )
 
     def _restore(self, state: dict[str, Any]) -> None:
         packed = state.pop("packed")

@@ -1,38 +1,59 @@
 """How likely a retrieved neighbour is to match, given the query's other neighbours."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.outliers import outlier_fences
+from .._core.outliers import is_typical
 from ..calibration.logistic import fit_logistic
 from ..gallery.gallery import Gallery, Neighbours
+from ..gallery.small_classes import USUAL, SmallClasses
 from ..state.layer import Layer
+from .context import CONTEXT, LOG_RANK, N_PLAIN_FEATURES, SCORE, ClassContext, Retrieved, describe
 
-CONTEXT = 12  # the neighbours that describe a query, whatever `k` is asked for
 _SOFTNESS = 0.3  # the vote's bandwidth, as a share of the context's mean gap to the nearest score
+_SCORE_RIDGE, _CONTEXT_RIDGE = 0.1, 1.0  # so that with few queries, all but the score is shrunk away
 
 
-class Retrieved(NamedTuple):
-    """Labelled queries' neighbours at some ranks, of which the first `CONTEXT` are 1, 2, 3 and so on."""
+class Regression(NamedTuple):
+    """A logistic regression that never extrapolates. `[F, 1]` of each."""
 
-    queries: Tensor  # [B, F]
-    neighbours: Neighbours  # [B, R]
-    match: Tensor  # [B, R]
-    known: Tensor  # [B, R]: false where the neighbour is missing or has no label
-    gallery: Gallery
+    slopes: Tensor
+    lowest: Tensor
+    highest: Tensor
+    intercept: float
+
+    def logits(self, features: Tensor) -> Tensor:
+        """`[B, k]` from `[B, F, k]`."""
+        return (features.clamp(self.lowest, self.highest) * self.slopes).sum(1) + self.intercept
 
 
-def fitted_ranks(depth: int, device: torch.device) -> Tensor:
-    """The context's ranks, then ranks that double up to `depth`."""
-    doubling = [min(depth, CONTEXT << step) for step in range(1, ((depth - 1) // CONTEXT).bit_length() + 1)]
-    return torch.tensor([*range(1, min(depth, CONTEXT) + 1), *doubling], device=device)
+class Examples(NamedTuple):
+    """`[M]` judged neighbours to learn from."""
+
+    features: Tensor  # [M, F]
+    match: Tensor
+    weights: Tensor
+    queries: Tensor  # the number of the query that retrieved each
+
+    def take(self, rows: Tensor) -> "Examples":
+        return Examples(*(column[rows] for column in self))
+
+
+def regress(examples: Examples, context_ridge: float = _CONTEXT_RIDGE) -> Regression:
+    lowest, highest = examples.features.aminmax(dim=0)
+    highest[LOG_RANK] = math.inf  # ranks go on
+    ridge = torch.full_like(lowest, context_ridge)
+    ridge[SCORE], ridge[LOG_RANK] = _SCORE_RIDGE, _CONTEXT_RIDGE
+    slopes, intercept = fit_logistic(examples.features, examples.match, examples.weights, ridge)
+    return Regression(slopes[:, None], lowest[:, None], highest[:, None], float(intercept))
 
 
 class Confidence(Layer, saved_as="Confidence"):
-    """A logistic regression on a neighbour's score and context.
+    """A logistic regression on a neighbour's score and context, and one more for each level of small class.
 
     A pair calibrator will not do here, since neighbours were picked for being near.
     """
@@ -42,79 +63,97 @@ class Confidence(Layer, saved_as="Confidence"):
     highest: Tensor
     intercept: float
     bandwidth: float
+    covered_levels: list[int]  # those that need no more fitting
+    small_levels: list[int]  # those with a regression of their own
+    small_regressions: Tensor  # [levels, 3, F, 1]
+    small_intercepts: list[float]
+    small: SmallClasses
 
-    def __init__(self) -> None:
+    def __init__(self, small: SmallClasses) -> None:
         super().__init__()
-        self._declare("slopes", "lowest", "highest", intercept=0.0, bandwidth=1.0)
+        self._refer_to(small=small)
+        self._declare("slopes", "lowest", "highest", "small_regressions", intercept=0.0, bandwidth=1.0)
+        self._declare(covered_levels=[], small_levels=[], small_intercepts=[])
 
-    def fit(self, parts: list[Retrieved], ranks: Tensor) -> None:
-        context = torch.cat([part.neighbours.scores[:, :CONTEXT] for part in parts])
+    @property
+    def is_fitted(self) -> bool:
+        return len(self.slopes) > 0
+
+    @property
+    def uses_classes(self) -> bool:
+        return len(self.slopes) > N_PLAIN_FEATURES
+
+    def clear(self) -> None:
+        self._clear(*self._tensors, **self._defaults)
+
+    def fit(
+        self,
+        batches: list[Retrieved],
+        ranks: Tensor,
+        covered_levels: Sequence[int] = (),
+        learn: Callable[[Examples], Regression] = regress,
+    ) -> None:
+        """Fit on the neighbours whose class is not small, or of a level that these queries cover."""
+        self.clear()
+        context = torch.cat([batch.neighbours.scores[:, :CONTEXT] for batch in batches])
         gaps = (context - context[:, :1]).mean(1)
         self.bandwidth = _SOFTNESS * (float(gaps.median()) or float(gaps.mean()) or 1.0)
-        features = torch.cat(
-            [self._features(*part[:2], ranks, part.gallery).mT[part.known] for part in parts]
-        )
-        match = torch.cat([part.match[part.known] for part in parts])
-        # Each doubling of the rank counts alike, so that every `k` is calibrated.
-        by_rank = (ranks / torch.cat([ranks[:1], ranks[:-1]])).log().where(ranks > CONTEXT, 1 / ranks)
-        weights = torch.cat([by_rank.expand_as(part.known)[part.known] for part in parts])
+        self.covered_levels = list(covered_levels)
+        examples = self._examples([self._without_uncovered(batch) for batch in batches], ranks)
+        if not examples.match.any():  # only small classes have queries
+            examples = self._examples(batches, ranks)
+        if not len(examples.match):
+            raise ValueError("no labelled query has a neighbour that can be judged: calibrate on more items")
+        self._store(**learn(examples)._asdict())
 
-        # An outlier must neither steer the fit nor, later, be extrapolated to certainty.
-        low, high = outlier_fences(features)
-        typical = ((features >= low) & (features <= high)).all(1)
-        features, match, weights = features[typical], match[typical], weights[typical]
-        lowest, highest = features.aminmax(dim=0)
-        highest[1] = math.inf  # ranks go on
-        # With few queries, everything but the score is shrunk away.
-        ridge = torch.ones_like(lowest)
-        ridge[0] = 0.1
-        slopes, intercept = fit_logistic(features, match, weights, ridge)
-        self._store(
-            slopes=slopes[:, None],
-            lowest=lowest[:, None],
-            highest=highest[:, None],
-            intercept=float(intercept),
-        )
+    def fit_level(self, level: int, batches: list[Retrieved], ranks: Tensor) -> None:
+        """Fit on neighbours whose classes were thinned to a level's size."""
+        examples = self._examples(batches, ranks) if batches else None
+        if examples is not None and examples.match.any():
+            regression = regress(examples)
+            tensors = torch.stack([tensor.double() for tensor in regression[:3]])[None]
+            self._store(
+                small_levels=[*self.small_levels, level],
+                small_regressions=torch.cat([self.small_regressions, tensors]),
+                small_intercepts=[*self.small_intercepts, regression.intercept],
+            )
+        self.covered_levels = [*self.covered_levels, level]
 
-    def forward(self, queries: Tensor, neighbours: Neighbours, gallery: Gallery, k: int) -> Tensor:
+    def forward(
+        self, neighbours: Neighbours, classes: ClassContext | None, gallery: Gallery, k: int
+    ) -> Tensor:
         """`[B, k]` logits for the first `k` neighbours, which must include the whole context."""
-        ranks = torch.arange(1, k + 1, device=queries.device)
-        features = self._features(queries, neighbours, ranks, gallery).clamp(self.lowest, self.highest)
-        return ((features * self.slopes).sum(1) + self.intercept).to(neighbours.scores.dtype)
+        ranks = torch.arange(1, k + 1, device=self._device)
+        features = describe(neighbours, classes, ranks, gallery, self.bandwidth)
+        logits = Regression(self.slopes, self.lowest, self.highest, self.intercept).logits(features)
+        if classes is not None and self.small_levels:
+            levels = self.small.levels_of(classes.sizes[:, :k])
+            for place, level in enumerate(self.small_levels):
+                slopes, lowest, highest = self.small_regressions[place]
+                regression = Regression(slopes, lowest, highest, self.small_intercepts[place])
+                logits = regression.logits(features).where(levels == level, logits)
+        if classes is not None and gallery.catalogue.n_unlabelled:  # such an item matches nothing
+            logits = logits.where((classes.codes[:, :k] >= 0) | logits.isnan(), -math.inf)
+        return logits.to(neighbours.scores.dtype)
 
-    def _features(self, queries: Tensor, neighbours: Neighbours, ranks: Tensor, gallery: Gallery) -> Tensor:
-        """`[B, 8 or 14, len(ranks)]`."""
-        k, (rows, scores) = len(ranks), neighbours
-        context, nearest = scores[:, :CONTEXT], scores[:, :1]
-        kernel = ((nearest - scores) / self.bandwidth).clamp(max=20).exp()
-        kernel = kernel / kernel[:, :CONTEXT].sum(1, keepdim=True)
-        shares = kernel[:, None, :CONTEXT]
-        vectors = gallery.gather(gallery.features, rows) - queries[:, None]
-        near = vectors[:, :CONTEXT]
-        columns = [
-            scores[:, :k],
-            ranks.to(scores.dtype).log(),
-            kernel[:, :k],
-            nearest,
-            context.mean(1, keepdim=True),
-            context[:, -1:],
-            _lengths(vectors[:, :k] - (shares.mT * near).sum(1, keepdim=True)),
-            _lengths(vectors[:, :k] - near.mean(1, keepdim=True)),
-        ]
-        if gallery.classes is not None:
-            codes = gallery.codes[rows]
-            vote = (shares * (codes[:, :k, None] == codes[:, None, :CONTEXT])).sum(2)
-            to_class = _lengths(gallery.gather(gallery.class_means, codes) - queries[:, None])
-            columns += [
-                (vote + 0.01).log(),
-                (1.01 - vote).log(),
-                to_class[:, :k],
-                to_class[:, :CONTEXT].amin(1, keepdim=True),
-                to_class[:, :CONTEXT].mean(1, keepdim=True),
-                gallery.sizes[codes[:, :k]].to(scores.dtype).log(),
-            ]
-        return torch.stack(torch.broadcast_tensors(*columns), dim=1)
+    def _without_uncovered(self, batch: Retrieved) -> Retrieved:
+        if batch.classes is None or not self.small.largest:
+            return batch
+        covered = batch.classes.sizes.new_tensor([USUAL, *self.covered_levels])
+        is_covered = torch.isin(self.small.levels_of(batch.classes.sizes), covered)
+        return batch._replace(weights=batch.weights * is_covered)
 
-
-def _lengths(vectors: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(vectors, dim=2)
+    def _examples(self, batches: list[Retrieved], ranks: Tensor) -> Examples:
+        # Each doubling of the rank counts alike, so that every `k` is calibrated.
+        doublings = (ranks / torch.cat([ranks[:1], ranks[:-1]])).log()
+        by_rank = doublings.where(ranks > CONTEXT, 1 / ranks)
+        weights = torch.cat([batch.weights for batch in batches]) * by_rank
+        is_judged = weights > 0
+        features = [describe(b.neighbours, b.classes, ranks, b.gallery, self.bandwidth) for b in batches]
+        match = torch.cat([batch.match for batch in batches])
+        queries = is_judged.nonzero()[:, 0]
+        examples = Examples(torch.cat(features).mT[is_judged], match[is_judged], weights[is_judged], queries)
+        if not len(queries):
+            return examples
+        # An outlier must neither steer the fit nor, later, be extrapolated to certainty.
+        return examples.take(is_typical(examples.features).all(1))

@@ -1,60 +1,170 @@
 """The report on search."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from .._core.grouping import sum_by
+from .._core.grouping import permutation
+from ..calibration.head import ConformalHead
+from ..calibration.temperature import TemperatureScaling
 from ..gallery.gallery import Gallery
-from ..metrics.panels import distributions
+from ..gallery.queries import Queries
+from ..gallery.scope import enrolled_classes, guarantee_for
+from ..metrics.calibration import Reliability
+from ..metrics.panels import Distributions, Panel, distributions
 from ..metrics.report import Report, calibration_figures, min_max_reliability
-from .confidence import Retrieved
+from .calibrator import ENROLLED, STRANGER, Calibrator
+from .context import CONTEXT, Retrieved
+from .identification import Goal
+from .retrieval import retrieved_at, search_labelled
+from .sets import SetRule, match_sets
+from .truth import Truth, truth_of
+from .unlabelled import retrieve_among
+
+# Past this many neighbours in all, their figures come from a seeded sample of the queries.
+_JUDGED_NEIGHBOURS = 2**22
+_SET_ENTRIES = 2**24  # the most that one batch's match sets could hold, if each were the whole gallery
+_FEWEST_QUERIES = 128  # a batch, or the search would be slow
+
+_ESTIMATES = (
+    "The gallery has no labels, so these probabilities and figures are estimates, from labelled items "
+    "searched against each other. They assume that the gallery is like those items, and carry no guarantee."
+)
 
 
-class SetSummary(NamedTuple):
-    coverage: float
-    set_size: float
-    enrolled: Tensor  # [B]: the queries that it speaks of
-    guarantee: str
+class Judged(NamedTuple):
+    """`[B, k]` neighbours of labelled queries."""
+
+    scores: Tensor
+    logits: Tensor
+    match: Tensor
+    is_judged: Tensor
 
 
-def summarise_sets(
-    sets: list[Tensor], codes: Tensor, gallery: Gallery, cover: str, alpha: float
-) -> SetSummary:
-    """Judge the match sets of those queries whose class, in `[B]` `codes`, is enrolled."""
-    classes = codes[codes >= 0]
-    sizes = classes.new_tensor([len(rows) for rows in sets])
-    owners = torch.repeat_interleave(sizes)
-    hits = sum_by(owners, (gallery.codes[torch.cat(sets)] == classes[owners]).double(), len(sets))
-    covered = (hits > 0).double() if cover == "any" else hits / gallery.sizes[classes]
-    share = f"{1 - alpha:g} of"
-    promise = (
-        f"a true match for at least {share} queries" if cover == "any" else f"at least {share} true matches"
-    )
-    guarantee = (
-        f"Guarantee: match sets hold {promise}, on average over calibration sets, if a query's class is "
-        "enrolled and it is exchangeable with the calibration queries."
-    )
-    return SetSummary(float(covered.mean()), float(sizes.double().mean()), codes >= 0, guarantee)
+class Request(NamedTuple):
+    k: int
+    cover: str
+    alpha: float
+    goal: Goal
+    stale: bool
 
 
-def search_report(parts: list[Retrieved], logits: Tensor, sets: SetSummary | None) -> Report:
-    """Summarise `[B, k]` logits. `sets` is None for an unlabelled gallery."""
-    k = logits.shape[1]
-    columns = zip(*((part.neighbours.scores, part.match, part.known) for part in parts), strict=True)
-    scores, match, known = (torch.cat(column)[:, :k] for column in columns)
-    before = min_max_reliability(scores[known].double(), match[known], None)
-    figures, curves = calibration_figures(logits[known], match[known], None, before)
-    figures["recall_at_1"] = float(match[known[:, 0] if sets is None else sets.enrolled, 0].double().mean())
-    if sets is None:
-        note = (
-            "The gallery has no labels, so these probabilities and figures are estimates, from labelled "
-            "items searched against each other. They assume that the gallery is like those items, and carry "
-            "no guarantee."
+def search_report(
+    calibrator: Calibrator, scaling: TemperatureScaling, queries: Queries, rule: SetRule, request: Request
+) -> Report:
+    gallery, k = calibrator.gallery, request.k
+    truth = truth_of(queries, gallery)
+    if not truth.n_matches.any():
+        raise ValueError("no test query's class is enrolled: check that the labels agree")
+    is_usable = (truth.n_matches > 0) | (truth.n_hidden == 0)
+    rows = is_usable.nonzero()[:, 0]
+    if len(rows) * k > _JUDGED_NEIGHBOURS:
+        rows = rows[permutation(len(rows), rows.device)[: max(1, _JUDGED_NEIGHBOURS // k)]]
+    judged, gate_logits = _judge(calibrator, scaling, queries.features[rows], truth.take(rows), k)
+
+    figures, curves = _neighbour_figures(judged)
+    has_match = truth.n_matches > 0
+    figures["recall_at_1"] = float(judged.match[has_match[rows], 0].double().mean())
+    figures |= _set_figures(calibrator, queries.features[has_match], truth.take(has_match), rule)
+    answers = calibrator.current_identifier().summary(gate_logits, judged.match[:, 0], request.goal)
+
+    promise = f"{_set_promise(queries, gallery, request)} {answers.promise}"
+    notes = [guarantee_for(promise, queries, calibrator.enrolment, request.stale)]
+    if n_left_out := int((~is_usable).sum()):
+        notes.append(f"{n_left_out:,} queries are left out, since all their matches are of their own source.")
+    if len(rows) < int(is_usable.sum()):
+        notes.append(f"All but the sets' figures are of a sample of {len(rows):,} queries.")
+    panels: list[Panel] = [
+        _scores_panel(judged, _thresholds(calibrator.current_head(), request.alpha)),
+        answers.panel,
+    ]
+    return Report(f"Top {k} of {len(is_usable):,} queries", figures | answers.figures, notes, curves, panels)
+
+
+def estimated_report(calibrator: Calibrator, scaling: TemperatureScaling, queries: Queries, k: int) -> Report:
+    """The report for an unlabelled gallery."""
+    gallery, n_queries = calibrator.gallery, len(queries.codes)
+    ranks = torch.arange(1, min(len(gallery), max(k, CONTEXT)) + 1, device=queries.codes.device)
+    if n_queries * k > _JUDGED_NEIGHBOURS:
+        queries = queries.take(permutation(n_queries, ranks.device)[: max(2, _JUDGED_NEIGHBOURS // k)])
+    batches = retrieve_among(gallery, queries, ranks)
+    judged = Judged(*map(torch.cat, zip(*(_judged(b, calibrator, scaling, k) for b in batches), strict=True)))
+    if not judged.is_judged[:, 0].any():
+        raise ValueError(
+            "too few labelled items are each other's neighbours in so large a gallery: pass more"
         )
-    else:
-        figures |= {"coverage": sets.coverage, "set_size": sets.set_size}
-        note = sets.guarantee
-    panel = distributions(scores[known], match[known], torch.ones_like(scores[known]), {})
-    return Report(f"Top {k} of {len(logits):,} queries", figures, [note], curves, [panel])
+    figures, curves = _neighbour_figures(judged)
+    figures["recall_at_1"] = float(judged.match[judged.is_judged[:, 0], 0].double().mean())
+    return Report(
+        f"Top {k} of {n_queries:,} queries", figures, [_ESTIMATES], curves, [_scores_panel(judged, {})]
+    )
+
+
+def _judge(
+    calibrator: Calibrator, scaling: TemperatureScaling, queries: Tensor, truth: Truth, k: int
+) -> tuple[Judged, Tensor]:
+    """The first `k` neighbours, and `[B]` logits of the answers that `identify` would give."""
+    gallery, pieces, gate_logits = calibrator.gallery, [], []
+    calibrator.current_identifier()
+    for searched in search_labelled(gallery, queries, truth, k):
+        ranks = torch.arange(1, searched.deep.rows.shape[1] + 1, device=queries.device)
+        for batch in retrieved_at(searched, ranks, gallery, calibrator.confidence.uses_classes):
+            pieces.append(_judged(batch, calibrator, scaling, k))
+            gate_logits.append(calibrator.gate(batch.neighbours, batch.classes, gallery, 1)[:, 0])
+    return Judged(*map(torch.cat, zip(*pieces, strict=True))), torch.cat(gate_logits)
+
+
+def _judged(batch: Retrieved, calibrator: Calibrator, scaling: TemperatureScaling, k: int) -> Judged:
+    logits = scaling(calibrator.confidence(batch.neighbours, batch.classes, batch.gallery, k))
+    is_judged = (batch.weights[:, :k] > 0) | logits.isneginf()
+    return Judged(batch.neighbours.scores[:, :k], logits, batch.match[:, :k], is_judged)
+
+
+def _neighbour_figures(judged: Judged) -> tuple[dict[str, float], dict[str, Reliability]]:
+    scores, logits, match = (column[judged.is_judged] for column in judged[:3])
+    return calibration_figures(logits, match, None, min_max_reliability(scores.double(), match, None))
+
+
+def _set_figures(calibrator: Calibrator, queries: Tensor, truth: Truth, rule: SetRule) -> dict[str, float]:
+    """Judge the match sets of queries that have a match, a batch at a time."""
+    gallery, covered, n_rows = calibrator.gallery, 0.0, 0
+    size = max(_FEWEST_QUERIES, _SET_ENTRIES // len(gallery))
+    for start in range(0, len(queries), size):
+        batch = slice(start, start + size)
+        sets = match_sets(gallery, calibrator.small, queries[batch], rule, truth.take(batch))
+        rows = pad_sequence(sets, batch_first=True, padding_value=-1)
+        n_found = truth.take(batch).matches(rows).sum(1).double()
+        covered += float(
+            (n_found.clamp(max=1) if rule.from_nearest else n_found / truth.n_matches[batch]).sum()
+        )
+        n_rows += sum(map(len, sets))
+    return {"coverage": covered / len(queries), "set_size": n_rows / len(queries)}
+
+
+def _set_promise(queries: Queries, gallery: Gallery, request: Request) -> str:
+    share = f"at least {1 - request.alpha:g} of"
+    held = f"a true match for {share} queries" if request.cover == "any" else f"{share} true matches"
+    scope = enrolled_classes(gallery) if queries.relevant is None else "for queries with a relevant item"
+    across = ", across sources" if queries.sources is not None and queries.relevant is None else ""
+    return (
+        f"match sets hold {held}{across}, on average over calibration sets, {scope} that are exchangeable "
+        "with the calibration queries."
+    )
+
+
+def _thresholds(head: ConformalHead, alpha: float) -> dict[str, list[float]]:
+    """Those that `threshold` gives for the nearest score. One that the data cannot back is infinite."""
+    thresholds = head.thresholds(alpha).tolist()
+    named = {
+        f"miss rate {alpha:g}": thresholds[ENROLLED],
+        f"false match rate {alpha:g}": -thresholds[STRANGER],
+    }
+    return {name: [value] for name, value in named.items() if math.isfinite(value)}
+
+
+def _scores_panel(judged: Judged, thresholds: dict[str, list[float]]) -> Distributions:
+    scores, match = judged.scores[judged.is_judged], judged.match[judged.is_judged]
+    return distributions(scores, match, torch.ones_like(scores), thresholds)

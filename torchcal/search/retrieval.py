@@ -1,20 +1,33 @@
 """Search labelled queries, and note what calibration and reports need of the results."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .._core.grouping import permutation
-from ..data.copies import find_originals
+from .._core.chunks import in_chunks, rows_per_chunk
 from ..gallery.gallery import Gallery, Neighbours
-from .confidence import CONTEXT, Retrieved
+from .confidence import Confidence
+from .context import CONTEXT, ClassContext, Retrieved, chunk_size, class_context, distances, without
+from .truth import Truth
 
-_DEPTH, _MAX_DEPTH = 128, 4096
-_MATCHES_A_QUERY = 256
-_KNOWN_A_RANK = 100  # labelled neighbours wanted at each rank, where gallery items fill up the rest
-_MAX_GROUPS = 200
+# Calibration looks this deep, or several times the largest class, so that it sees where matches end.
+_DEPTH, _DEPTH_IN_CLASSES, _MAX_DEPTH = 128, 4, 4096
+_UNLABELLED_CLASSES = 8  # an unlabelled gallery is taken to have at least this many
+_MATCHES_A_QUERY = 256  # more are sampled
+
+
+class Searched(NamedTuple):
+    """A batch of labelled queries and their neighbours, less those that their sources hide."""
+
+    queries: Tensor
+    truth: Truth
+    near: Neighbours  # [B, CONTEXT], as `forward` finds them
+    deep: Neighbours  # [B, depth], as `match_sets` finds them
+    is_found: Tensor  # [B, depth]
 
 
 class Matches(NamedTuple):
@@ -22,133 +35,125 @@ class Matches(NamedTuple):
 
     nearest: Tensor  # [B]: the score that `forward` puts first
     lowest: Tensor  # [B]: the lowest that it could put first, with any `k`
-    gaps: Tensor  # [E]: for queries whose class is enrolled, from the nearest to the best true match
-    scores: Tensor  # [M]: of their true matches
-    weights: Tensor  # [M]: adding up to 1 for each query
+    gaps: Tensor  # [B]: from the nearest to the best true match
+    scores: Tensor  # [B, M] of the true matches, padded with NaN
 
 
 def depth_of(gallery: Gallery) -> int:
     """How many neighbours calibration looks at, and an approximate index offers to a match set."""
-    largest = int(gallery.sizes.max()) if gallery.classes else len(gallery) // 8
-    return min(len(gallery), max(_DEPTH, min(4 * largest, _MAX_DEPTH)))
+    largest = int(gallery.catalogue.sizes.max()) if gallery.classes else len(gallery) // _UNLABELLED_CLASSES
+    return min(len(gallery), max(_DEPTH, min(_DEPTH_IN_CLASSES * largest, _MAX_DEPTH)))
 
 
 def context_of(gallery: Gallery, queries: Tensor, k: int = 0) -> Neighbours:
     return gallery.search(queries, min(len(gallery), max(k, CONTEXT)))
 
 
-def sets_within(gallery: Gallery, queries: Tensor, limit: float, from_nearest: bool) -> list[Tensor]:
-    """Each query's rows whose score, or gap to the nearest, is at most `limit`; at least its nearest."""
-    sets: list[Tensor] = [queries] * len(queries)
-    pending = torch.arange(len(queries), device=queries.device)
-    # An approximate index is searched exactly as deep as in calibration, so that its misses are counted.
-    depth = min(len(gallery), 4 * CONTEXT) if gallery.exact else depth_of(gallery)
-    while len(pending):
-        unfinished = []
-        for part in pending.split(1 + 2**20 // depth):
-            rows, scores = gallery.search(queries[part], depth, complete=False)
-            kept = ~((scores - scores[:, :1] if from_nearest else scores).double() > limit) & (rows >= 0)
-            if (lost := rows[:, 0] < 0).any():
-                rows[lost, :1] = gallery.search(queries[part[lost]], 1).rows
-            done = ~kept[:, -1] | (not gallery.exact or depth == len(gallery))
-            kept[:, 0] = True
-            found = rows[done][kept[done]].split(kept[done].sum(1).tolist())
-            for query, own in zip(part[done].tolist(), found, strict=True):
-                sets[query] = own
-            unfinished.append(part[~done])
-        pending, depth = torch.cat(unfinished), min(len(gallery), 8 * depth)
-    for query in (~queries.isfinite().all(1)).nonzero()[:, 0].tolist():  # a broken query rules nothing out
-        sets[query] = torch.arange(len(gallery), device=queries.device)
-    return sets
+def search_labelled(gallery: Gallery, queries: Tensor, truth: Truth, depth: int) -> Iterator[Searched]:
+    """Search `[B, F]` features `depth` deep, a batch at a time."""
+    depth = min(len(gallery), max(depth, CONTEXT))
+    ranks = torch.arange(1, depth + 1, device=queries.device)
+    size = rows_per_chunk(depth + int(truth.n_hidden.max()), queries.device)
+    for start in range(0, len(queries), size):
+        features, their_truth = queries[start : start + size], truth.take(slice(start, start + size))
+        n_hidden = int(their_truth.n_hidden.max())
+        # An approximate index must be asked exactly as in use, so that its misses are counted.
+        n_asked = min(len(gallery), depth + n_hidden) if gallery.exact else depth
+        deep = gallery.search(features, n_asked, complete=False)
+        deep, is_found = _visible(deep, their_truth, ranks, n_hidden)
+        if gallery.exact:
+            near = Neighbours(*(column[:, :CONTEXT] for column in deep))
+        else:
+            near = context_of(gallery, features, CONTEXT + n_hidden)
+            near, _ = _visible(near, their_truth, ranks[:CONTEXT], n_hidden)
+        yield Searched(features, their_truth, near, deep, is_found)
 
 
-def retrieve(
-    gallery: Gallery, queries: Tensor, codes: Tensor, ranks: Tensor
-) -> tuple[list[Retrieved], Matches]:
-    """Search a labelled gallery for `[B, F]` features of classes `[B]`, which are −1 for strangers."""
-    depth = depth_of(gallery)
-    size = max(1, 2**19 // depth)
-    retrieved, matches = [], []
-    for part, classes in zip(queries.split(size), codes.split(size), strict=True):
-        deep = gallery.search(part, depth, complete=False)
-        near = (
-            Neighbours(*(column[:, :CONTEXT] for column in deep))
-            if gallery.exact
-            else context_of(gallery, part)
-        )
-        later = ranks[CONTEXT:] - 1
-        rows, scores = (torch.cat([a, b[:, later]], dim=1) for a, b in zip(near, deep, strict=True))
-        match = gallery.codes[rows] == classes[:, None]
-        retrieved += in_batches(Retrieved(part, Neighbours(rows, scores), match, rows >= 0, gallery))
-        own = classes >= 0
-        true = _true_matches(gallery, part[own], classes[own], Neighbours(deep.rows[own], deep.scores[own]))
-        matches.append(Matches(near.scores[:, 0], near.scores[:, 0].minimum(deep.scores[:, 0]), *true))
-    return retrieved, Matches(*map(torch.cat, zip(*matches, strict=True)))
+def _visible(found: Neighbours, truth: Truth, ranks: Tensor, n_hidden: int) -> tuple[Neighbours, Tensor]:
+    if not n_hidden:
+        return found, found.rows >= 0
+    return without(found, truth.hides(found.rows) | (found.rows < 0), ranks)
 
 
-def _true_matches(
-    gallery: Gallery, queries: Tensor, codes: Tensor, deep: Neighbours
-) -> tuple[Tensor, Tensor, Tensor]:
-    if not len(codes):
-        return queries[:, 0], queries[:, 0], queries[:, 0].double()
-    best = deep.scores.where(gallery.codes[deep.rows] == codes[:, None], math.inf).amin(1)
-    members = gallery.members(codes, _MATCHES_A_QUERY)
+def retrieved_at(searched: Searched, ranks: Tensor, gallery: Gallery, by_class: bool) -> list[Retrieved]:
+    """The neighbours at `[R]` ranks, in batches that are small enough to describe."""
+    later = ranks[CONTEXT:] - 1
+    rows = torch.cat([searched.near.rows, searched.deep.rows[:, later]], dim=1)
+    scores = torch.cat([searched.near.scores, searched.deep.scores[:, later]], dim=1)
+    is_judged = pad(searched.is_found[:, later], (searched.near.rows.shape[1], 0), value=True)
+    is_judged &= ranks <= len(gallery) - searched.truth.n_hidden[:, None]
+    match = searched.truth.matches(rows)
+
+    batches, size = [], chunk_size(len(ranks), gallery)
+    for start in range(0, len(rows), size):
+        batch = slice(start, start + size)
+        queries, classes, weights = searched.queries[batch], None, is_judged[batch]
+        if by_class:
+            classes = class_context(queries, rows[batch], gallery)
+            classes = _less_hidden(classes, queries, match[batch], searched.truth.take(batch), gallery)
+            weights = weights & (classes.codes >= 0)
+        neighbours = Neighbours(rows[batch], scores[batch])
+        batches.append(Retrieved(queries, neighbours, classes, match[batch], weights.double(), gallery))
+    return batches
+
+
+def _less_hidden(
+    classes: ClassContext, queries: Tensor, match: Tensor, truth: Truth, gallery: Gallery
+) -> ClassContext:
+    """A query's own class must be described without the items of its source, too."""
+    if not truth.n_hidden.any():
+        return classes
+    members = truth.members(_MATCHES_A_QUERY)
+
+    def mean_of(rows: Tensor) -> Tensor:
+        is_member = (rows >= 0)[:, :, None]
+        return (gallery.table.take(rows) * is_member).sum(1) / is_member.sum(1)
+
+    means = in_chunks(mean_of, chunk_size(members.shape[1], gallery), members)
+    differs = match & (truth.n_hidden > 0)[:, None]
+    to_means = distances(means, queries)[:, None].where(differs, classes.distances)
+    return ClassContext(classes.codes, to_means, truth.n_matches[:, None].where(differs, classes.sizes))
+
+
+def matches_of(searched: Searched, gallery: Gallery) -> Matches:
+    queries, truth, near, deep, is_found = searched
+    members = truth.members(_MATCHES_A_QUERY)
     scores = gallery.scores_at(queries, members)
+    best = deep.scores.where(truth.matches(deep.rows) & is_found, math.inf).amin(1)
     if gallery.exact:
-        for row in best.isinf().nonzero()[:, 0].split(1 + 2**18 // int(gallery.sizes.max())):
-            if len(row):
-                everyone = gallery.members(codes[row], len(gallery))
-                best[row] = gallery.scores_at(queries[row], everyone).where(everyone >= 0, math.inf).amin(1)
+        best = best.minimum(scores.where(members >= 0, math.inf).amin(1))
+        is_in_doubt = (truth.n_matches > (members >= 0).sum(1)) & (best > deep.scores[:, -1])
+        doubtful = is_in_doubt.nonzero()[:, 0]
+        if len(doubtful):
+            best[doubtful] = _best_of_all(queries[doubtful], truth.take(doubtful), gallery)
     else:
         found = deep.rows.sort().values
         places = torch.searchsorted(found, members).clamp(max=found.shape[1] - 1)
         scores = scores.where(found.gather(1, places) == members, math.inf)
-    real = members >= 0
-    weights = (real.double() / real.sum(1, keepdim=True))[real]
-    return (best - deep.scores[:, 0]).nan_to_num(math.inf, math.inf), scores[real], weights
+    gaps = (best - deep.scores[:, 0]).nan_to_num(math.inf, math.inf)
+    nearest = near.scores[:, 0]
+    return Matches(nearest, nearest.minimum(deep.scores[:, 0]), gaps, scores.where(members >= 0, math.nan))
 
 
-def pool_size(gallery: Gallery, n_labelled: int) -> int:
-    """For an unlabelled gallery: the size of the galleries that labelled items are searched in, plus one."""
-    return min(len(gallery) + 1, max(n_labelled, n_labelled**2 // _KNOWN_A_RANK))
+def _best_of_all(queries: Tensor, truth: Truth, gallery: Gallery) -> Tensor:
+    """`[B]`: the best true match's score, in classes too large for their sample to hold it."""
+
+    def best_of(rows: Tensor) -> Tensor:
+        members = truth.take(rows).members(len(gallery))
+        return gallery.scores_at(queries[rows], members).where(members >= 0, math.inf).amin(1)
+
+    size = rows_per_chunk(int(truth.n_matches.max()), queries.device)
+    return in_chunks(best_of, size, torch.arange(len(queries), device=queries.device))
 
 
-def retrieve_among(gallery: Gallery, items: Tensor, codes: Tensor, ranks: Tensor) -> list[Retrieved]:
-    """Search labelled items against each other, in galleries of about the unlabelled one's size.
+def judged_neighbours(
+    queries: Tensor, gallery: Gallery, confidence: Confidence, k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `[B, k]` rows, scores and logits of `[B, F]` features' nearest items."""
 
-    Too few items are joined by the gallery's own, which crowd and give context, but are not judged.
-    """
-    size, order = pool_size(gallery, len(items)), permutation(len(items), items.device)
-    filler = gallery.features[permutation(len(gallery), items.device)[: max(0, size - len(items))]]
-    if len(filler):
-        # Labelled items are often drawn from the gallery itself, and must not meet their own copies.
-        filler = filler[find_originals(torch.cat([items, filler]))[len(items) :] >= len(items)]
-    retrieved = []
-    for start in range(0, min(len(items), size * _MAX_GROUPS), size):
-        group = order.roll(-start)[:size]  # the last one wraps around
-        pool = gallery.exact_over(torch.cat([items[group], filler]))
-        labels = torch.cat([codes[group], codes.new_full((len(filler),), -1)])
-        depth = min(len(pool), int(ranks[-1]) + 1)
-        for own in torch.arange(min(size, len(items) - start), device=items.device).split(2**19 // depth):
-            found = pool.search(pool.features[own], depth)
-            others = (
-                (found.rows == own[:, None])
-                .byte()
-                .argsort(dim=1, stable=True)[:, (ranks - 1).clamp(max=depth - 2)]
-            )
-            neighbours = Neighbours(*(column.gather(1, others) for column in found))
-            theirs = labels[neighbours.rows]
-            retrieved += in_batches(
-                Retrieved(pool.features[own], neighbours, theirs == labels[own, None], theirs >= 0, pool)
-            )
-    return retrieved
+    def judge(features: Tensor, rows: Tensor, scores: Tensor) -> Tensor:
+        classes = class_context(features, rows, gallery) if confidence.uses_classes else None
+        return confidence(Neighbours(rows, scores), classes, gallery, k)
 
-
-def in_batches(whole: Retrieved) -> list[Retrieved]:
-    size = max(1, 2**21 // (whole.match.shape[1] * whole.queries.shape[1]))
-    columns = (whole.queries, *whole.neighbours, whole.match, whole.known)
-    parts = zip(*(column.split(size) for column in columns), strict=True)
-    return [
-        Retrieved(queries, Neighbours(rows, scores), match, known, whole.gallery)
-        for queries, rows, scores, match, known in parts
-    ]
+    rows, scores = context_of(gallery, queries, k)
+    return rows[:, :k], scores[:, :k], in_chunks(judge, chunk_size(k, gallery), queries, rows, scores)

@@ -1,45 +1,51 @@
 """Search: which gallery items match?"""
 
 import math
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, Self, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.checks import check_choice, check_count, one_rate, optional_rate
-from .._core.types import Batches, Copies, Embed, Encoder, Inputs, Label, Labels, ProcessGroup, Unpack
+from .._core.checks import check_choice, check_count, check_flag, one_rate, optional_rate
+from .._core.types import (
+    Batches,
+    Copies,
+    Embed,
+    Encoder,
+    Inputs,
+    Label,
+    Labels,
+    Numbers,
+    ProcessGroup,
+    Unpack,
+)
 from ..calibration.head import ConformalHead
 from ..calibration.rule import strictly_below
-from ..calibration.shortfall import scores_needed, too_little_data
 from ..calibration.temperature import TemperatureScaling
-from ..data.batches import data_of
+from ..data.batches import Data, data_of
 from ..data.copies import check_copies
-from ..data.labels import number_labels
-from ..data.samples import Items, labels_of, take
-from ..errors import warn
-from ..gallery.enrolment import Enrolment, Queries
-from ..gallery.gallery import Gallery, Neighbours
-from ..gallery.inputs import EnrolledInputs
+from ..data.samples import Items
+from ..gallery.enrolment import Enrolment, refuse_columns
+from ..gallery.gallery import Gallery
+from ..gallery.inputs import read_with_fingerprints
+from ..gallery.small_classes import SmallClasses
 from ..metrics.report import Report
 from ..scores.choice import SearchScore, search_score
 from ..scores.clusters import Clusters
 from ..scores.fitting import Fitting
 from ..wrapper import Wrapper, exportable
-from .confidence import CONTEXT, Confidence, Retrieved, fitted_ranks
-from .report import search_report, summarise_sets
-from .retrieval import (
-    Matches,
-    context_of,
-    depth_of,
-    in_batches,
-    pool_size,
-    retrieve,
-    retrieve_among,
-    sets_within,
-)
+from .calibrator import ALL, ANY, ENROLLED, STRANGER, Calibrator
+from .confidence import Confidence
+from .identification import DEFAULT_PRECISION, Identification, goal_of
+from .report import Request, estimated_report, search_report
+from .retrieval import context_of, judged_neighbours
+from .sets import SetRule, check_results, match_sets
 
-ANY, ALL, ENROLLED, STRANGER = range(4)  # the head's groups
-MAX_RESULTS = 2**28
+Cover = Literal["any", "all"]
+
+_FEWEST_ASIDE = 100  # queries to fit `identify`'s confidence on, unless that is over half of them
 
 
 @exportable
@@ -49,7 +55,7 @@ class SearchResult(NamedTuple):
     score: Tensor
     """`[B, k]`, in the same units as for pairs."""
     probability: Tensor
-    """`[B, k]`, that the item has the query's class."""
+    """`[B, k]`, that the item matches the query."""
 
 
 class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
@@ -61,10 +67,12 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
         alpha: the error rate.
         index: a faiss factory string, such as `"IVF1024,Flat"` or `"HNSW32"`. `"Flat"` is exact.
         search_parameters: for an approximate index, such as `"nprobe=32"` or `"efSearch=128"`.
+        new_classes: whether the strangers in use are of classes that calibration never saw. None acts as
+            False, but asks where there are few.
         copies: `"real"` says that repeated rows occur as often in use. By default rates hold either way.
         embed: the name of the method that embeds a batch, or a function `(encoder, x) -> [B, D]`.
         embed_query: the same for queries, where they are embedded another way.
-        unpack: turns a batch into `(x, labels)`.
+        unpack: turns a batch into `(x, labels)`, or into a dict of `enroll`'s or `calibrate`'s arguments.
 
     >>> labels = torch.arange(300) % 20
     >>> x = 10 * torch.eye(20)[labels] + torch.randn(300, 20)
@@ -83,6 +91,7 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
         alpha: float = 0.1,
         index: str = "Flat",
         search_parameters: str = "",
+        new_classes: bool | None = None,
         copies: Copies = "cautious",
         embed: Embed | None = None,
         embed_query: Embed | None = None,
@@ -93,32 +102,32 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
                 'index and search_parameters must be strings, such as "IVF1024,Flat" and "nprobe=32"'
             )
         super().__init__(encoder, embed, embed_query, unpack)
+        new_classes = None if new_classes is None else check_flag(new_classes, "new_classes")
         self.scorer = search_score(score)
+        self.embedder.serve(self.scorer.name)
+        self.embedder.use_prompts()
         self.clusters = Clusters(0)
         self.fitting = Fitting(self.scorer, self.clusters, new_classes=False, copies=check_copies(copies))
         self.gallery = Gallery(self.scorer, index, search_parameters)
-        self.enrolment = Enrolment(self.embedder, self.fitting, self.gallery)
-        self.confidence = Confidence()
+        self.enrolment = Enrolment(self.embedder, self.fitting, self.gallery, _FEWEST_ASIDE)
+        self.small_classes = SmallClasses()
+        self.confidence = Confidence(self.small_classes)
         self.scaling = TemperatureScaling().requires_grad_(False)
         self.head = ConformalHead(alpha)
-        self._fix(
-            score=score,
-            alpha=self.head.alpha,
-            index=index,
-            search_parameters=search_parameters,
-            copies=copies,
-        )
+        self.calibrator = Calibrator(self.enrolment, self.confidence, self.head, new_classes)
+        self._fix(score=self.scorer.name, alpha=self.head.alpha, index=index)
+        self._fix(search_parameters=search_parameters, new_classes=new_classes, copies=copies)
         self.follow_encoder()
 
     def fit(
         self, x: Inputs | Batches, labels: Labels | None = None, *, process_group: ProcessGroup | None = None
     ) -> Self:
-        """Learn the score and the clusters, if there are any to learn. It never trains the encoder.
+        """Learn the score, if there is one to learn. It never trains the encoder.
 
         Args:
             x: reference data that `calibrate` will not see, usually the training set: a batch, or an
                 iterable of `(x, labels)` batches.
-            labels: `[N]`, where `x` is one batch. Clusters alone need none.
+            labels: `[N]`, where `x` is one batch.
             process_group: the `torch.distributed` ranks that each pass a shard of the data.
         """
         data = data_of(x, labels)
@@ -127,7 +136,7 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
             return self
         with self._learning() as encoder_changed:
             self.enrolment.fit(self._read_items(data, process_group), process_group, encoder_changed)
-            self._follow_gallery()
+            self.calibrator.follow(None)
         return self
 
     def enroll(
@@ -136,47 +145,73 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
         labels: Labels | None = None,
         append: bool = False,
         *,
+        ids: Labels | None = None,
+        sources: Labels | None = None,
         process_group: ProcessGroup | None = None,
     ) -> Self:
         """Set the items that queries are compared with, and bring any calibration up to date.
 
         Args:
             x: a batch, or an iterable of batches, each `x` or `(x, labels)`.
-            labels: `[N]`, where `x` is one batch.
+            labels: `[N]`, where `x` is one batch. An item whose label is missing matches nothing.
             append: add to the items already enrolled, instead of replacing them.
+            ids: `[N]` distinct integers or strings; by default the order of enrolment.
+            sources: `[N]`, such as cameras or bursts. See `calibrate`.
             process_group: the `torch.distributed` ranks that each pass a shard of the data.
         """
-        data = data_of(x, labels)
-        with self._learning(thorough=not append) as encoder_changed:
-            items = self._read_items(data, process_group)
-            self.enrolment.enroll(items, EnrolledInputs(data, process_group), append, encoder_changed)
-            self._follow_gallery()
+        data = data_of(x, labels, ids=ids, sources=sources)
+        with self._learning(thorough=not check_flag(append, "append")) as encoder_changed:
+            items = read_with_fingerprints(self.embedder, data, process_group)
+            self._move_calibration(items.embeddings.device)
+            self.calibrator.follow(self.enrolment.enroll(items, data, process_group, append, encoder_changed))
+        return self
+
+    def remove(self, ids: Labels | Label | None = None, *, labels: Labels | Label | None = None) -> Self:
+        """Remove items by their ids, or whole classes, and bring any calibration up to date.
+
+        A class removed by `labels` takes its calibration queries with it. Where `ids` leave a class
+        empty, its queries stay, as strangers. Later items move up to fill the positions.
+        """
+        with self.atomic():
+            self.calibrator.follow(self.enrolment.remove(ids, labels))
         return self
 
     def refresh(self) -> None:
         if "encoder" in self.staleness.check():
             with self._learning():
                 self.enrolment.catch_up()
-                self._follow_gallery()
+                self.calibrator.follow(None)
 
     def check_can_refresh(self) -> None:
         self.enrolment.require_inputs()
 
     def calibrate(
-        self, x: Inputs | Batches, labels: Labels | None = None, *, process_group: ProcessGroup | None = None
+        self,
+        x: Inputs | Batches,
+        labels: Labels | None = None,
+        *,
+        relevant: Iterable[Labels] | None = None,
+        sources: Labels | None = None,
+        process_group: ProcessGroup | None = None,
     ) -> Self:
         """Calibrate on labelled queries that are not enrolled, and that the encoder was not trained on.
 
         Args:
             x: a batch, or an iterable of `(x, labels)` batches.
-            labels: `[N]`, where `x` is one batch.
+            labels: `[N]`, where `x` is one batch. A query whose class is not enrolled is a stranger.
+            relevant: in place of labels, the ids of each query's relevant items.
+            sources: `[N]`. A query is not compared with the items of its own class and source, so the
+                guarantees are for queries from other sources than their matches.
             process_group: the `torch.distributed` ranks that each pass a shard of the data.
         """
         self.enrolment.require_gallery()
         with self._learning() as encoder_changed:
-            queries = self._read_items(data_of(x, labels), process_group, query=True)
+            queries = self._read_queries(
+                data_of(x, labels, relevant=relevant, sources=sources), process_group
+            )
             self.enrolment.keep_queries(queries, process_group, encoder_changed)
-            self._calibrate_on(self.enrolment.calibration_queries())
+            self.calibrator.fit()
+            self.scaling.assign(1.0, queries.embeddings.new_zeros(()))
         return self
 
     @property
@@ -184,10 +219,19 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
         return self.head.calibrated
 
     @property
-    def labels(self) -> list[Label] | None:
+    def labels(self) -> list[Label | None] | None:
         """Each gallery item's label; None for an unlabelled gallery."""
-        classes = self.gallery.classes
-        return None if classes is None else [classes[code] for code in self.gallery.codes.tolist()]
+        return None if self.gallery.classes is None else self.labels_of(range(len(self.gallery))).tolist()
+
+    def ids_of(self, index: Numbers) -> np.ndarray:
+        """The ids of the items at these positions, shaped like `index`."""
+        return self.gallery.catalogue.ids_at(self.gallery.catalogue.checked_rows(index))
+
+    def labels_of(self, index: Numbers) -> np.ndarray:
+        """The labels of the items at these positions, shaped like `index`."""
+        if self.gallery.classes is None:
+            raise ValueError("the gallery has no labels: call enroll(x, labels), or use ids_of")
+        return self.gallery.catalogue.labels_at(self.gallery.catalogue.checked_rows(index))
 
     def forward(self, x: Inputs, k: int = 3, alpha: float | None = None) -> SearchResult:
         """The `k` nearest items of `B` queries, or all there are. No error rate enters into them."""
@@ -195,36 +239,57 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
         optional_rate(alpha, "alpha")
         self.staleness.suspects()
         k = min(check_count(k, "k", 1), len(self.gallery))
-        _check_fits(len(queries) * k, f"k={k:,} for {len(queries):,} queries")
-        neighbours = context_of(self.gallery, queries, k)
-        size = max(1, 2**19 // (neighbours.rows.shape[1] * queries.shape[1]))
-        if len(queries) <= size:
-            logits = self.confidence(queries, neighbours, self.gallery, k)
-        else:
-            parts = zip(*(column.split(size) for column in (queries, *neighbours)), strict=True)
-            logits = torch.cat(
-                [self.confidence(part, Neighbours(*own), self.gallery, k) for part, *own in parts]
-            )
-        return SearchResult(neighbours.rows[:, :k], neighbours.scores[:, :k], self.scaling(logits).sigmoid())
+        check_results(len(queries) * k, f"k={k:,} for {len(queries):,} queries")
+        rows, scores, logits = judged_neighbours(queries, self.gallery, self.confidence, k)
+        return SearchResult(rows, scores, self.scaling(logits).sigmoid())
 
     @torch.no_grad()
-    def match_sets(self, x: Inputs, cover: str = "any", alpha: float | None = None) -> list[Tensor]:
+    def identify(
+        self,
+        x: Inputs,
+        precision: float | None = None,
+        *,
+        false_match_rate: float | None = None,
+        delta: float = 0.1,
+    ) -> Identification:
+        """Answer each query with its nearest item, or decline.
+
+        Args:
+            x: a batch of queries.
+            precision: the share of accepted answers that must be right; 0.95 if no goal is given.
+            false_match_rate: in its place, the share of strangers that may be accepted.
+            delta: the share of calibration sets for which the goal may be missed.
+        """
+        goal = goal_of(precision, false_match_rate, delta)
+        self._require_guarantees("identify")
+        identifier = self.calibrator.current_identifier()
+        if goal.false_match_rate:
+            self.calibrator.ask_about_strangers()
+        rows, scores, logits = judged_neighbours(self._features_of(x), self.gallery, self.calibrator.gate, 1)
+        accepted = identifier.accepts(logits[:, 0], scores[:, 0], goal)
+        return Identification(rows[:, 0], logits[:, 0].sigmoid(), accepted & (logits[:, 0] > -math.inf))
+
+    @torch.no_grad()
+    def match_sets(self, x: Inputs, cover: Cover = "any", alpha: float | None = None) -> list[Tensor]:
         """For each query, the gallery positions that may match it, nearest first.
 
-        `cover="any"` misses every true match for at most a share `alpha` of the queries whose class is
-        enrolled. `cover="all"` misses at most that share of a query's true matches, on average.
+        `cover="any"` misses every true match for at most a share `alpha` of the queries that have one.
+        `cover="all"` misses at most that share of a query's true matches, on average.
         """
-        self._require_labels("match_sets")
-        self.staleness.refuse("match_sets")
-        return self._match_sets(self._features_of(x), cover, alpha)
+        self._require_guarantees("match_sets")
+        queries = self._features_of(x)
+        return match_sets(
+            self.gallery, self.small_classes, queries, self._set_rule(cover, alpha, len(queries))
+        )
 
     @torch.no_grad()
     def enrolled_p_value(self, x: Inputs) -> Tensor:
-        """`[B]`; small where the query's class seems not to be in the gallery."""
-        self._require_labels("enrolled_p_value")
-        self.staleness.refuse("enrolled_p_value")
+        """`[B]`; small where the query seems to have no match in the gallery."""
+        self._require_guarantees("enrolled_p_value")
         nearest = context_of(self.gallery, self._features_of(x)).scores[:, 0]
-        return self.head.table.p_values(nearest, nearest.new_tensor(ENROLLED, dtype=torch.long))
+        return self.calibrator.current_head().table.p_values(
+            nearest, nearest.new_full((), ENROLLED, dtype=torch.long)
+        )
 
     def threshold(
         self,
@@ -238,15 +303,16 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
         `miss_rate` is the share of enrolled classes' queries turned away, and `false_match_rate` the share
         of strangers accepted. Raises `ValueError` where the data cannot back the rate.
         """
-        self._require_labels("threshold")
-        self.staleness.refuse("threshold", thorough=True)
+        self._require_guarantees("threshold", thorough=True)
         of_misses, rate = one_rate(miss_rate, false_match_rate)
-        group = ENROLLED if of_misses else STRANGER
-        shortfall = self._shortfall(group, rate)
-        if shortfall and (guaranteed or not self.head.table.totals[group]):
+        group, head = ENROLLED if of_misses else STRANGER, self.calibrator.current_head()
+        shortfall = self.calibrator.shortfall(group, rate)
+        if shortfall and (guaranteed or not head.table.totals[group]):
             raise ValueError(shortfall)
-        limit = (self.head.thresholds(rate) if guaranteed else self.head.empirical_thresholds(rate))[group]
-        return float(limit if of_misses else strictly_below(-limit))
+        if not of_misses:
+            self.calibrator.ask_about_strangers()
+        threshold = (head.thresholds(rate) if guaranteed else head.empirical_thresholds(rate))[group]
+        return float(threshold if of_misses else strictly_below(-threshold))
 
     @torch.no_grad()
     def evaluate(
@@ -254,107 +320,53 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
         x: Inputs | Batches,
         labels: Labels | None = None,
         *,
+        relevant: Iterable[Labels] | None = None,
+        sources: Labels | None = None,
         k: int = 3,
-        cover: str = "any",
+        cover: Cover = "any",
         alpha: float | None = None,
+        precision: float = DEFAULT_PRECISION,
+        delta: float = 0.1,
         process_group: ProcessGroup | None = None,
     ) -> Report:
-        """Measure the top `k` probabilities and the match sets on labelled test queries."""
+        """Measure the top `k` probabilities, the match sets and `identify`, on data as for `calibrate`."""
         self._require_calibration()
-        self.staleness.warn_if_stale()
-        items = self._read_items(data_of(x, labels), process_group, query=True)
-        self.embedder.check_dimension(items.embeddings)
-        queries, k = self.scorer.features(items.embeddings), min(check_count(k, "k", 1), len(self.gallery))
-        _check_fits(len(queries) * k, f"k={k:,} for {len(queries):,} queries")
-        ranks, sets = torch.arange(1, min(len(self.gallery), max(k, CONTEXT)) + 1, device=self._device), None
-        if self.gallery.classes is None:
-            parts = self._retrieve_among(queries, items, ranks)
-        else:
-            codes, neighbours = self.enrolment.codes_of(items), context_of(self.gallery, queries, k)
-            if not (codes >= 0).any():
-                raise ValueError("no test query's class is enrolled: check that the labels agree")
-            match = self.gallery.codes[neighbours.rows] == codes[:, None]
-            parts = in_batches(Retrieved(queries, neighbours, match, torch.ones_like(match), self.gallery))
-            found = self._match_sets(queries[codes >= 0], cover, alpha)
-            sets = summarise_sets(found, codes, self.gallery, cover, self.head.rate(alpha))
-        logits = [self.scaling(self.confidence(*part[:2], part.gallery, k)) for part in parts]
-        return search_report(parts, torch.cat(logits), sets)
-
-    def _calibrate_on(self, kept: Queries) -> None:
-        features, queries = kept.features[kept.counted], take(kept.items, kept.counted)
-        if self.gallery.classes is None:
-            depth = min(depth_of(self.gallery), pool_size(self.gallery, len(features)) - 1)
-            ranks = fitted_ranks(max(1, depth), self._device)
-            self.confidence.fit(self._retrieve_among(features, queries, ranks), ranks)
-            self.head.assign(features.new_empty(0))
-        else:
-            codes, ranks = kept.codes[kept.counted], fitted_ranks(depth_of(self.gallery), self._device)
-            parts, matches = retrieve(self.gallery, features, codes, ranks)
-            self.confidence.fit(parts, ranks)
-            self._calibrate_head(matches, enrolled=codes >= 0)
-        self.scaling.assign(1.0, features.new_zeros(()))
-
-    def _calibrate_head(self, matches: Matches, enrolled: Tensor) -> None:
-        upper = (matches.gaps, matches.scores, matches.nearest[enrolled])
-        tables = [self.scorer.bound(scores, 1, self.gallery.features) for scores in upper]
-        tables.append(-self.scorer.bound(matches.lowest[~enrolled], -1, self.gallery.features))
-        groups = torch.cat(
-            [torch.full_like(table, group, dtype=torch.long) for group, table in enumerate(tables)]
+        k, goal = min(check_count(k, "k", 1), len(self.gallery)), goal_of(precision, None, delta)
+        request = Request(
+            k,
+            check_choice(cover, "cover", get_args(Cover)),
+            self.head.rate(alpha),
+            goal,
+            self.staleness.warn_if_stale(),
         )
-        weights = torch.ones_like(groups, dtype=torch.float64).masked_scatter(groups == ALL, matches.weights)
-        self.head.assign(torch.cat(tables), groups, weights, weights.new_ones(len(tables)))
+        items = self._read_queries(data_of(x, labels, relevant=relevant, sources=sources), process_group)
+        queries = self.enrolment.test_queries(items)
+        if not self.calibrator.has_guarantees:
+            return estimated_report(self.calibrator, self.scaling, queries, k)
+        return search_report(self.calibrator, self.scaling, queries, self._set_rule(cover, alpha, 1), request)
 
-    def _retrieve_among(self, features: Tensor, items: Items, ranks: Tensor) -> list[Retrieved]:
-        _, codes = number_labels(labels_of(items), self._device)
-        if codes.bincount().max() < 2:
+    def _set_rule(self, cover: Cover, alpha: float | None, n_queries: int) -> SetRule:
+        group = ANY if check_choice(cover, "cover", get_args(Cover)) == "any" else ALL
+        return self.calibrator.set_rule(group, self.head.rate(alpha), n_queries)
+
+    def _require_guarantees(self, call: str, thorough: bool = False) -> None:
+        self._require_calibration()
+        if not self.calibrator.has_guarantees:
             raise ValueError(
-                "an unlabelled gallery needs labelled items that match, but no class has two items"
+                f"{call} needs gallery labels or relevance lists to back its guarantee: call "
+                "enroll(x, labels), or calibrate(x, relevant=...)"
             )
-        return retrieve_among(self.gallery, features, codes, ranks)
+        self.staleness.refuse(call, thorough)
 
-    def _match_sets(self, queries: Tensor, cover: str, alpha: float | None) -> list[Tensor]:
-        group = ANY if check_choice(cover, "cover", ("any", "all")) == "any" else ALL
-        rate = self.head.rate(alpha)
-        limit = float(self.head.thresholds(rate)[group])
-        if limit < math.inf:
-            return sets_within(self.gallery, queries, limit, from_nearest=group == ANY)
-        problem = self._shortfall(group, rate) or (
-            f"index={self.gallery.factory!r} is too lossy for alpha={rate:g}: it missed too many "
-            "true matches, so widen its search_parameters or use a finer index"
-        )
-        _check_fits(len(queries) * len(self.gallery), f"{problem}. Listing the whole gallery for each query")
-        warn(f"{problem}. Every set is the whole gallery")
-        return list(self.gallery.rank_all(queries))
-
-    def _shortfall(self, group: int, rate: float) -> str | None:
-        if not self.head.growth_needed(rate, slice(group, group + 1)):
-            return None
-        units = "strangers" if group == STRANGER else "queries of enrolled classes"
-        return too_little_data(
-            f"a rate of {rate:g}", units, float(self.head.table.totals[group]), scores_needed(rate)
-        )
-
-    def _require_labels(self, method: str) -> None:
-        self._require_calibration()
-        if self.gallery.classes is None:
-            raise ValueError(f"{method} needs gallery labels to back its guarantee: call enroll(x, labels)")
-
-    def _follow_gallery(self) -> None:
-        """Calibrate again on the kept queries, so that no old guarantee stays in force."""
-        self.head.clear()
-        if len(self.enrolment.queries):
-            try:
-                with self.atomic():
-                    self._calibrate_on(self.enrolment.calibration_queries())
-            except ValueError as error:
-                warn(f"the calibration does not carry over to this gallery, so call calibrate again: {error}")
+    def _read_queries(self, data: Data, group: ProcessGroup | None) -> Items:
+        return refuse_columns(self._read_items(data, group, query=True), "search", ("relevant", "sources"))
 
     def _features_of(self, x: Inputs) -> Tensor:
         self.enrolment.require_gallery()
         self._require_calibration()
         return self.scorer.features(self._embed(x))
 
-
-def _check_fits(n_results: int, request: str) -> None:
-    if n_results > MAX_RESULTS:
-        raise ValueError(f"{request} makes {n_results:,} results, over the limit of {MAX_RESULTS:,} a call")
+    def _saved_state(self) -> dict[str, Any]:
+        if self._device.type != "meta":
+            self.calibrator.settle()
+        return super()._saved_state()

@@ -1,0 +1,139 @@
+"""Describe a retrieved neighbour by its score and by the query's other neighbours."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._core.chunks import rows_per_chunk
+from ..data.labels import NO_CLASS
+from ..gallery.gallery import Gallery, Neighbours
+
+CONTEXT = 12  # the neighbours that describe a query, whatever `k` is asked for
+SCORE, LOG_RANK = 0, 1  # the first two features
+N_PLAIN_FEATURES = 8  # the rest describe the neighbours' classes
+
+_LARGEST_EXPONENT = 20  # of the kernel, which only a broken score could pass
+_VOTE_FLOOR = 0.01  # keeps the logs of a unanimous vote finite
+
+
+class ClassContext(NamedTuple):
+    """`[B, R]`, about each neighbour's class. An item whose label is missing is a class of its own."""
+
+    codes: Tensor  # negative for such an item
+    distances: Tensor  # from the query to the class's mean
+    sizes: Tensor
+
+
+class Retrieved(NamedTuple):
+    """Labelled queries' neighbours at some ranks, of which the first `CONTEXT` are 1, 2, 3 and so on."""
+
+    queries: Tensor  # [B, F]
+    neighbours: Neighbours  # [B, R]
+    classes: ClassContext | None
+    match: Tensor  # [B, R]
+    weights: Tensor  # [B, R]: 0 where the neighbour is missing or cannot be judged
+    gallery: Gallery
+
+
+def fitted_ranks(depth: int, device: torch.device) -> Tensor:
+    """The context's ranks, then ranks that double up to `depth`."""
+    ranks = [*range(1, min(depth, CONTEXT) + 1)]
+    while ranks[-1] < depth:
+        ranks.append(min(depth, 2 * ranks[-1]))
+    return torch.tensor(ranks, device=device)
+
+
+def class_context(queries: Tensor, rows: Tensor, gallery: Gallery) -> ClassContext:
+    codes = gallery.codes[rows]
+    if not gallery.catalogue.n_unlabelled:
+        means = gallery.class_means.table.take(codes)
+        return ClassContext(codes, distances(means, queries[:, None]), gallery.catalogue.sizes[codes])
+    has_class = codes != NO_CLASS
+    means = gallery.table.take(rows)
+    if gallery.classes:
+        means = gallery.class_means.table.take(codes).where(has_class[..., None], means)
+    sizes = pad(gallery.catalogue.sizes, (0, 1), value=1)[codes]
+    return ClassContext(codes.where(has_class, -2 - rows), distances(means, queries[:, None]), sizes)
+
+
+def describe(
+    neighbours: Neighbours, classes: ClassContext | None, ranks: Tensor, gallery: Gallery, bandwidth: float
+) -> Tensor:
+    """`[B, 8 or 14, k]` features of the first `k` neighbours, which have these `[k]` ranks."""
+    k, (rows, scores) = len(ranks), neighbours
+    context, nearest = scores[:, :CONTEXT], scores[:, :1]
+    kernel = ((nearest - scores) / bandwidth).clamp(max=_LARGEST_EXPONENT).exp()
+    kernel = kernel / kernel[:, :CONTEXT].sum(1, keepdim=True)
+    shares = kernel[:, :CONTEXT]
+
+    vectors = gallery.table.take(rows)
+    judged, around = vectors[:, :k], vectors[:, :CONTEXT]
+    weighted_centre = (shares[:, :, None] * around).sum(1, keepdim=True)
+    columns = [
+        scores[:, :k],
+        ranks.to(scores.dtype).log(),
+        kernel[:, :k],
+        nearest,
+        context.mean(1, keepdim=True),
+        context[:, -1:],
+        distances(judged, weighted_centre),
+        distances(judged, around.mean(1, keepdim=True)),
+    ]
+    if classes is not None:
+        agrees = classes.codes[:, :k, None] == classes.codes[:, None, :CONTEXT]
+        vote = (shares[:, None] * agrees).sum(2)
+        columns += [
+            (vote + _VOTE_FLOOR).log(),
+            (1 + _VOTE_FLOOR - vote).log(),
+            classes.distances[:, :k],
+            classes.distances[:, :CONTEXT].amin(1, keepdim=True),
+            classes.distances[:, :CONTEXT].mean(1, keepdim=True),
+            classes.sizes[:, :k].to(scores.dtype).log(),
+        ]
+    return torch.stack(torch.broadcast_tensors(*columns), dim=1)
+
+
+def distances(first: Tensor, second: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(first - second, dim=-1)
+
+
+def chunk_size(n_ranks: int, gallery: Gallery) -> int:
+    """How many queries to describe at a time."""
+    return rows_per_chunk(max(n_ranks, CONTEXT) * max(gallery.base.shape[1], CONTEXT), gallery.base.device)
+
+
+def without(neighbours: Neighbours, dropped: Tensor, ranks: Tensor) -> tuple[Neighbours, Tensor]:
+    """The neighbours at `[R]` ranks among those not dropped, and `[B, R]` whether there were enough.
+
+    Where there were not, the last one stands in, so that the context stays finite.
+    """
+    order = dropped.byte().argsort(dim=1, stable=True)
+    n_left = (~dropped).sum(1, keepdim=True)
+    places = order.gather(1, ranks.minimum(n_left).sub(1).clamp(min=0))
+    return Neighbours(*(column.gather(1, places) for column in neighbours)), ranks <= n_left
+
+
+def only_queries(batches: list[Retrieved], chosen: Tensor) -> list[Retrieved]:
+    """The batches, with only the `[Q]` chosen of all their queries."""
+    if chosen.all():
+        return batches
+    kept = []
+    for batch, is_chosen in zip(
+        batches, chosen.split([len(batch.queries) for batch in batches]), strict=True
+    ):
+        rows = is_chosen.nonzero()[:, 0]
+        neighbours = Neighbours(*(column[rows] for column in batch.neighbours))
+        classes = batch.classes and ClassContext(*(column[rows] for column in batch.classes))
+        kept.append(
+            Retrieved(
+                batch.queries[rows],
+                neighbours,
+                classes,
+                batch.match[rows],
+                batch.weights[rows],
+                batch.gallery,
+            )
+        )
+    return kept

@@ -1,0 +1,79 @@
+"""What each calibration query finds in the gallery, kept current as the gallery changes."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..data.labels import NO_CLASS
+from ..gallery.catalogue import is_among
+from ..gallery.gallery import Change, Gallery
+from ..gallery.queries import within_reach
+from .confidence import Confidence
+from .context import CONTEXT
+from .retrieval import Searched, matches_of, retrieved_at
+
+
+class Evidence(NamedTuple):
+    """One row for each calibration query. Every guarantee of search is read from these."""
+
+    nearest: Tensor
+    lowest: Tensor
+    gaps: Tensor
+    match_scores: Tensor  # [Q, M]. These four are those of `Matches`
+    n_matches: Tensor
+    is_stranger: Tensor  # a query whose matches are all hidden by its source is neither
+    logits: Tensor  # that the nearest item is right
+    right: Tensor
+    reach: Tensor  # an item that scores more than this changes none of the above, unless by its class
+    neighbour_codes: Tensor  # [Q, CONTEXT]
+
+    @classmethod
+    def of(cls, searched: Searched, gate: Confidence, gallery: Gallery) -> "Evidence":
+        truth, near = searched.truth, searched.near
+        ranks = torch.arange(1, near.rows.shape[1] + 1, device=near.rows.device)
+        batches = retrieved_at(searched, ranks, gallery, gate.uses_classes)
+        logits = torch.cat([gate(batch.neighbours, batch.classes, gallery, 1)[:, 0] for batch in batches])
+        reach = (
+            near.scores[:, -1] if gallery.exact else near.scores[:, -1].maximum(searched.deep.scores[:, -1])
+        )
+        is_short = truth.n_hidden > (len(gallery) - CONTEXT - 1 if gallery.exact else 0)
+        codes = gallery.codes[near.rows] if gate.uses_classes else torch.full_like(near.rows, NO_CLASS)
+        return cls(
+            *matches_of(searched, gallery),
+            truth.n_matches,
+            (truth.n_matches == 0) & (truth.n_hidden == 0),
+            logits,
+            truth.matches(near.rows[:, :1])[:, 0],
+            reach.masked_fill(is_short, math.inf),
+            pad(codes, (0, CONTEXT - codes.shape[1]), value=NO_CLASS),
+        )
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Evidence"]) -> "Evidence":
+        width = max(piece.match_scores.shape[1] for piece in pieces)
+        return cls(*map(torch.cat, zip(*(piece._widened(width) for piece in pieces), strict=True)))
+
+    def take(self, rows: Tensor) -> "Evidence":
+        return Evidence(*(column[rows] for column in self))
+
+    def replaced(self, rows: Tensor, fresh: "Evidence") -> "Evidence":
+        width = max(self.match_scores.shape[1], fresh.match_scores.shape[1])
+        pairs = zip(self._widened(width), fresh._widened(width), strict=True)
+        return Evidence(*(old.index_copy(0, rows, new) for old, new in pairs))
+
+    def after(self, change: Change, queries: Tensor, gallery: Gallery) -> tuple["Evidence", Tensor]:
+        """With the classes renumbered, and `[Q]` whose neighbours or neighbours' classes have changed."""
+        codes = change.recode[self.neighbour_codes]
+        touched = is_among(codes, change.classes, len(gallery.catalogue.sizes)).any(1)
+        touched |= within_reach(queries, self.reach, change, gallery.scorer)
+        return self._replace(neighbour_codes=codes), touched
+
+    def _widened(self, width: int) -> "Evidence":
+        n_missing = width - self.match_scores.shape[1]
+        if not n_missing:
+            return self
+        return self._replace(match_scores=pad(self.match_scores, (0, n_missing), value=math.nan))
