@@ -1,10 +1,12 @@
-"""Lend CPU tensors to NumPy, which starts a small operation sooner than torch does."""
+"""When a CPU tensor may be lent to NumPy, and quick checks of a tensor's range."""
 
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_FOR_ONE_THREAD = 2**21  # with more values, torch's several threads beat NumPy's one pass
 
 
 def suits_numpy(values: Tensor) -> bool:
@@ -22,16 +24,13 @@ def give_back(values: np.ndarray | Tensor) -> Tensor:
 
 def extremes(values: Tensor) -> tuple[Any, Any]:
     """The smallest and the largest value as Python numbers; both NaN if any is."""
-    if values.numel() < 2**15 and values.dtype != torch.bfloat16 and suits_numpy(values):
-        array = values.numpy()
-        return array.min().item(), array.max().item()
     lowest, highest = values.aminmax()
     return lowest.item(), highest.item()
 
 
 def in_unit_interval(values: Tensor) -> bool:
     """Whether all of some float32 or float64 values lie from +0 to 1, which their bits tell in one pass."""
-    if not suits_numpy(values) or values.numel() > 2**21:
+    if not suits_numpy(values) or values.numel() > _FOR_ONE_THREAD:
         lowest, highest = extremes(values)
         return lowest >= 0 and highest <= 1
     array = values.numpy()

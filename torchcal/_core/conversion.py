@@ -8,6 +8,9 @@ from .arrays import extremes, in_unit_interval
 from .precision import at_least_float32, float64_device
 from .types import Numbers
 
+_ROUNDING = 1e-6  # by which a float32 softmax may leave [0, 1]
+_SHOWN_VALUES = 6
+
 
 def as_tensor(values: Numbers, name: str) -> Tensor:
     if isinstance(values, Tensor):
@@ -56,7 +59,9 @@ def as_flags(values: Numbers, name: str, length: int, device: torch.device) -> T
         return column.bool()
     flags = column == 1
     if not (flags | (column == (-1 if lowest < 0 else 0))).all():
-        raise ValueError(f"{name} must be booleans, 0/1 or -1/1, but got {column.unique()[:6].tolist()}")
+        raise ValueError(
+            f"{name} must be booleans, 0/1 or -1/1, but got {column.unique()[:_SHOWN_VALUES].tolist()}"
+        )
     return flags
 
 
@@ -92,7 +97,7 @@ def as_probabilities(values: Numbers, keep_columns: bool = False) -> Tensor:
     if not probabilities.numel() or in_unit_interval(probabilities):
         return probabilities
     lowest, highest = extremes(probabilities)
-    rounding = max(1e-6, torch.finfo(raw.dtype).eps) if raw.is_floating_point() else 0
+    rounding = max(_ROUNDING, torch.finfo(raw.dtype).eps) if raw.is_floating_point() else 0
     if not (lowest >= -rounding and highest <= 1 + rounding):
         raise ValueError(
             f"probabilities must lie in [0, 1] and not be NaN, but range from {lowest:g} to {highest:g}; "

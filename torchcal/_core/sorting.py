@@ -6,6 +6,8 @@ from torch import Tensor
 
 from .arrays import suits_numpy
 
+_COLUMN_BITS = 32
+
 
 def sort(values: Tensor, dim: int = -1) -> Tensor:
     return torch.from_numpy(np.sort(values.numpy(), dim)) if suits_numpy(values) else values.sort(dim).values
@@ -36,10 +38,11 @@ def descending_order(probabilities: Tensor) -> tuple[Tensor, Tensor]:
     if not suits_numpy(probabilities) or probabilities.dtype != torch.float32:
         return tuple(probabilities.sort(dim=1, descending=True, stable=True))  # type: ignore[return-value]
     # A float that is not negative sorts like its bits, so value and column fit in one integer key.
-    keys = probabilities.abs().view(torch.int32).bitwise_not_().long().bitwise_left_shift_(32)
+    falling_bits = probabilities.abs().view(torch.int32).bitwise_not_()
+    keys = falling_bits.long().bitwise_left_shift_(_COLUMN_BITS)
     keys = keys.add_(torch.arange(keys.shape[1], device=keys.device)).contiguous()
     keys.numpy().sort(axis=1)
-    order = keys.bitwise_and_(2**32 - 1)
+    order = keys.bitwise_and_(2**_COLUMN_BITS - 1)
     return probabilities.gather(1, order), order
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from .._core.chunks import rows_per_chunk
 from .._core.conversion import as_tensor
 
+_LARGEST_FACTOR = 2**62  # of a hash's odd multipliers, which must fit int64
+
 
 def as_input(x: Any) -> Any:
     """A tensor where `x` holds numbers, a dict of inputs, or else a list, such as of strings."""
@@ -62,7 +64,7 @@ def item_hashes(x: Any) -> np.ndarray:
     if not isinstance(x, Tensor):
         return np.array([hash(item) if isinstance(item, str) else id(item) for item in x], dtype=np.int64)
     rows = x.detach().reshape(len(x), -1)
-    factors = np.random.default_rng(0).integers(2**62, size=rows.shape[1]) | 1
+    factors = np.random.default_rng(0).integers(_LARGEST_FACTOR, size=rows.shape[1]) | 1
     chunks = rows.split(rows_per_chunk(rows.shape[1], torch.device("cpu")))
     return np.concatenate([chunk.float().numpy(force=True).view(np.int32) @ factors for chunk in chunks])
 

@@ -75,7 +75,7 @@ class ExactIndex:
         if self._screen is None:
             with torch.inference_mode(False), torch.no_grad():
                 self._screen = kind(self.operand)
-        return self._screen
+        return None if self._screen.is_defeated else self._screen
 
 
 def _float64_products(rows: Tensor, factors: Tensor) -> Tensor:

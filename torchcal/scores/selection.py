@@ -24,6 +24,7 @@ _CLASSES_TO_HOLD_OUT = 8  # four for each fold
 _TOLERATED_HARM = 0.05  # to other classes, in the log of the false match rate
 _LEAST_GAIN = 0.03  # in that log, beyond the validation's own noise
 _RUN = 10  # items of one class that are sampled together
+_RESOLUTION_POWER = 1.5  # n items resolve a false match rate between 1 / n and 1 / n²
 _RECALLS = (0.91, 0.95, 0.97)  # around the usual targets
 
 Losses = dict[tuple[Setting, float], float]
@@ -126,6 +127,7 @@ def _verification_loss(codes: Tensor, balanced: bool) -> Callable[[Tensor], floa
         rates = torch.stack(
             [torch.le(scores.flatten(), cut, out=accepted).mul_(others).sum() for cut in cuts]
         )
-        return float((rates / total + len(codes) ** -1.5).log().mean())
+        resolution = len(codes) ** -_RESOLUTION_POWER
+        return float((rates / total + resolution).log().mean())
 
     return loss

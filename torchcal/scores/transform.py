@@ -18,6 +18,8 @@ from ..state.constants import SPARSITY_NEIGHBOURS, VOTE_WEIGHT
 
 _VOTE_RIDGE = 0.1  # beside a kernel whose diagonal is 1
 _NOISE_SHARE = 1e-6  # of the total variance, added within classes so that no direction is free of noise
+# Shrinkages and softnesses to try: from nearly the plain distance to nearly full whitening.
+_SHAPES = ((0.8, 0.0), (0.8, 2.0), (0.45, 0.0), (0.45, 2.0), (0.08, 2.0))
 _TINY = 1e-12  # keeps a division by no spread at all finite
 
 
@@ -85,5 +87,4 @@ def fit_transforms(
 
 
 def candidate_settings(voting: bool) -> list[Setting]:
-    shapes = [(0.8, 0.0), (0.8, 2.0), (0.45, 0.0), (0.45, 2.0), (0.08, 2.0)]
-    return [Setting(*shape, votes) for shape, votes in product(shapes, {False, voting})]
+    return [Setting(*shape, votes) for shape, votes in product(_SHAPES, {False, voting})]

@@ -27,6 +27,8 @@ _FEWEST_ROWS_A_CANDIDATE = 32
 class HalfScreen:
     """Screens for an `[N, D + 1]` operand of rows and their terms."""
 
+    is_defeated = False  # finding that out would wait for the host, and a vain screen costs little
+
     def __init__(self, operand: Tensor) -> None:
         self.operand = operand
         points, terms = operand[:, :-1], operand[:, -1]

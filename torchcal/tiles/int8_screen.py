@@ -30,7 +30,7 @@ _PEAKED = 1.25  # times a Gaussian's largest coordinate, from which a rotation m
 _PEAK_SAMPLE = 256
 
 # Where screening pays.
-_FEWEST_QUERIES, _FEWEST_DIMENSIONS, _FEWEST_ROWS_A_CANDIDATE = 32, 96, 512
+_FEWEST_QUERIES, _FEWEST_DIMENSIONS, _FEWEST_ROWS_A_CANDIDATE = 64, 96, 512
 _LEAST_SPEED_UP = 2  # of the bare int8 product over float32's
 _MOST_OPENED = 1 / 4  # of the runs, and
 _MOST_SCORED = 1 / 128  # of the rows: past either, the data defeats the bound
