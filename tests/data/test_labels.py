@@ -27,9 +27,11 @@ X, LABELS = blobs(500)
 )
 def test_missing_labels_form_no_class(labels):
     with pytest.warns(CalibrationWarning, match="100 of 500") as caught:
-        model = CalibratedSiamese().calibrate(X, labels)
+        model = CalibratedSiamese(new_classes=False).calibrate(X, labels)
     assert len(caught) == 1
-    assert_same_state(model, CalibratedSiamese().calibrate(X[100:], LABELS[100:]).state_dict())
+    assert_same_state(
+        model, CalibratedSiamese(new_classes=False).calibrate(X[100:], LABELS[100:]).state_dict()
+    )
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def manhattan(a, b):
 def test_the_temperature_equals_logistic_regression_on_all_pairs(score, dimension, noise, device):
     x, labels = blobs(250, dimension=dimension, noise=noise)
     x1, x2, same = every_pair(x, labels)
-    prediction = CalibratedSiamese(score=score).to(device).calibrate(x, labels)(x1, x2)
+    prediction = CalibratedSiamese(score=score, curve="line").to(device).calibrate(x, labels)(x1, x2)
     scores = (prediction.score - prediction.score.mean())[:, None].double().cpu()
     reference = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-10).fit(scores, same)
     np.testing.assert_allclose(prediction.probability.cpu(), reference.predict_proba(scores)[:, 1], atol=2e-4)
@@ -30,7 +30,8 @@ def test_the_brier_objective_lowers_the_brier_score():
     x, labels = blobs(300)
     x = x * x.abs()
     nll, brier = (
-        CalibratedSiamese(objective=o).calibrate(x, labels).evaluate(x, labels) for o in ("nll", "brier")
+        CalibratedSiamese(objective=o, curve="line").calibrate(x, labels).evaluate(x, labels)
+        for o in ("nll", "brier")
     )
     assert brier["brier"] < nll["brier"] and brier["nll"] > nll["nll"]
 
@@ -98,7 +99,12 @@ def test_a_prior_shifts_the_odds_and_no_p_value():
         {"score": manhattan, "clusters": 2},
         {"score": "dot", "clusters": 3, "side": "query", "alpha": 0.2},
         {"score": "cosine", "clusters": 3, "side": "search", "new_classes": True, "alpha": 0.3},
-        {"new_classes": True, "alpha": 0.2},
+        {"new_classes": True, "alpha": 0.2, "curve": "isotonic"},
+        {"false_match_rate": 0.3, "alpha": 0.3},
+        {"miss_rate": 0.4, "alpha": 0.4, "clusters": 2},
+        {"cohort": True, "false_match_rate": 0.005, "alpha": 0.6},
+        {"cohort": True, "alpha": 0.3, "clusters": 2, "side": "search", "score": "dot"},
+        {"cohort": True, "false_match_rate": 0.1, "alpha": 0.4, "clusters": 2, "new_classes": True},
     ],
 )
 @pytest.mark.parametrize("distort", [torch.clone, torch.round])
@@ -121,6 +127,8 @@ def test_the_report_equals_forward_on_every_pair(options, distort, small_tiles, 
         "false_match_rate": share(~sets[:, 0], ~same),
         "undecided": share(sets.all(1), same | ~same),
         "prior": share(same, same | ~same),
+        "precision": share(same, ~sets[:, 0]),
+        "top_ece": metrics.top_calibration_error(probability, same, weights=weights),
         "ece": metrics.expected_calibration_error(probability, same, weights=weights),
         "ece_before": metrics.expected_calibration_error(
             (score.max() - score) / (score.max() - score.min()), same, weights=weights
@@ -131,14 +139,19 @@ def test_the_report_equals_forward_on_every_pair(options, distort, small_tiles, 
     }
     if options.get("clusters"):
         deciding = model.cluster_of(x2 if model.side == "search" else x1).cpu()
-        expected["miss_rate_cluster_1"] = share(~sets[:, 1], same & (deciding == 1))
-    assert {name: report[name] for name in expected} == pytest.approx(expected, abs=1e-3)
+        for cluster in deciding[same].unique().tolist():
+            expected[f"miss_rate_cluster_{cluster}"] = share(~sets[:, 1], same & (deciding == cluster))
+    assert report["top_ece"] == pytest.approx(
+        expected.pop("top_ece"), abs=0.01
+    )  # its bins end at single pairs
+    assert {name: report[name] for name in expected} == pytest.approx(expected, abs=1e-3, nan_ok=True)
     assert report["ece_torchmetrics"] == pytest.approx(report["ece"], abs=1e-9)
 
 
+@tolerates_little_data
 def test_balanced_figures_expose_a_constant_no():
     x, labels = torch.zeros(2000, 4), torch.arange(2000) // 2
-    report = CalibratedSiamese(copies="real").calibrate(x, labels).evaluate(x, labels)
+    report = CalibratedSiamese().calibrate(x, labels).evaluate(x, labels)
     assert report["ece"] < 1e-4
     assert (report["cllr"], report["eer"], report["undecided"]) == pytest.approx((1, 0.5, 1), abs=1e-3)
 
@@ -209,7 +222,7 @@ def test_three_four_five_and_a_zero_gradient_at_equal_embeddings():
 def test_a_rate_that_cannot_be_backed_warns_once_and_has_no_threshold():
     x, labels = blobs(200)
     with pytest.warns(CalibrationWarning, match=r"false match rate of 0.01.* about 4\d\d items") as caught:
-        model = CalibratedSiamese(false_match_rate=0.01).calibrate(x, labels)
+        model = CalibratedSiamese(false_match_rate=0.01, new_classes=False).calibrate(x, labels)
         assert model(x, x).prediction_set[:, 0].all()
     assert len(caught) == 1 and caught[0].filename == __file__
     with pytest.raises(ValueError, match=r"about 4\d\d items"):
@@ -226,13 +239,6 @@ def test_19_new_classes_back_exactly_5_percent():
         model.threshold(miss_rate=0.04)
 
 
-def test_listed_pairs_warn_of_reuse_and_refuse_new_classes():
-    with pytest.warns(CalibrationWarning, match=r"\(x, labels\)"):
-        CalibratedSiamese().calibrate(*every_pair(*blobs(40)))
-    with pytest.raises(ValueError, match="new_classes"):
-        CalibratedSiamese(new_classes=True).calibrate(*listed_pairs(100))
-
-
 X, LABELS = blobs(200)
 X1, X2, SAME = listed_pairs(200)
 
@@ -247,7 +253,7 @@ X1, X2, SAME = listed_pairs(200)
         ((X,), "labels are missing"),
         ((X.index_fill(0, torch.tensor([7]), math.nan), LABELS), "NaN.*row 7"),
         ((X, LABELS[1:]), r"shape \[200\]"),
-        ((X[:, None], LABELS), r"\[B, D\]"),
+        ((X.view(200, 2, 4), LABELS), r"\[B, D\]"),
         ((X, LABELS + 0.5), "integers or strings"),
         ((X1, X2[1:], SAME), "same length"),
         ((X1, X2[:, 1:], SAME), "shapes"),

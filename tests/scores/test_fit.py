@@ -94,14 +94,14 @@ def test_listed_pairs_are_calibrated_by_the_deciding_side():
     )
 
 
-def test_an_empty_cluster_keeps_both_labels_and_the_pooled_temperature():
+def test_an_empty_cluster_joins_its_neighbour():
     x, labels = blobs(400)
     reference = blobs(200, seed=1)[0] + 100 * (torch.arange(200) % 2)[:, None]
-    with pytest.warns(CalibrationWarning, match="1 of 2 clusters"):
-        model = CalibratedSiamese(clusters=2).fit(reference).calibrate(x, labels)
-    assert model(x + 100, x.flip(0) + 100).prediction_set.all()
-    pooled = CalibratedSiamese().calibrate(x, labels).scaling.temperature
-    torch.testing.assert_close(model.scaling.temperature, pooled.expand(2), rtol=1e-3, atol=0)
+    model, pooled = CalibratedSiamese(clusters=2).fit(reference), CalibratedSiamese().calibrate(x, labels)
+    assert (model.cluster_of(x + 100) != model.cluster_of(x)).all()
+    assert model.calibrate(x, labels).cluster_of(x + 100).equal(model.cluster_of(x))
+    torch.testing.assert_close(model(x + 100, x.flip(0) + 100), pooled(x, x.flip(0)), atol=1e-3, rtol=0)
+    assert model.threshold(miss_rate=0.1).tolist() == pytest.approx([pooled.threshold(miss_rate=0.1)] * 2)
 
 
 @tolerates_little_data
@@ -125,8 +125,8 @@ def test_the_set_aside_never_sets_thresholds(new_classes, monkeypatch):
 def test_calibration_items_that_fit_saw_are_not_used():
     x, labels = blobs(900)
     model = CalibratedSiamese(clusters=2).fit(x[:300])
-    expected = snapshot(model.calibrate(x[300:], labels[300:]))
-    assert_same_state(model.calibrate(x, labels), expected)
+    expected = model.calibrate(x[300:], labels[300:]).p_values(x, x.flip(0))
+    assert (model.calibrate(x, labels).p_values(x, x.flip(0)) >= expected).all()
     with pytest.warns(CalibrationWarning, match="set aside"):
         model.fit(x).calibrate(x, labels)
     assert_same_state(model, CalibratedSiamese(clusters=2).calibrate(x, labels).state_dict())

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from torchcal import CalibratedSiamese
+from torchcal.pairs.blocks import lay_out
+from torchcal.pairs.layout import Grouping
 from torchcal.tiles import walk
 
 from ..helpers import blobs, every_pair, tolerates_little_data
@@ -22,8 +24,11 @@ def test_the_walk_visits_each_pair_once(n_classes, n_ranks, small_tiles, monkeyp
     visits = torch.zeros(2, 75, 75, dtype=torch.long)
     monkeypatch.setattr(walk, "place_of", lambda rank: (rank, n_ranks))
     for rank in range(n_ranks):
-        for rows, columns, same, mask in walk.walk(labels, rank):
-            visits[int(same), rows, columns] += 1 if mask is None else mask
+        for kind in (0, 1):
+            for rows, columns, mask in walk.walk(
+                lay_out(Grouping(labels, None, False), kind, None).band, rank
+            ):
+                visits[kind, rows, columns] += 1 if mask is None else mask
     same = labels[:, None] == labels
     assert visits.equal(torch.stack([~same, same]).triu(1).long())
 

@@ -9,7 +9,8 @@ from .calibration import (
     rms_calibration_error,
 )
 from .crosscheck import cross_check
-from .scoring import brier_score, cllr, coverage, equal_error_rate, negative_log_likelihood, set_size
+from .scoring import brier_score, coverage, negative_log_likelihood, set_size
+from .verification import cllr, equal_error_rate, minimum_cllr, minimum_detection_cost, top_calibration_error
 
 if TYPE_CHECKING:
     from .streaming import CalibrationError
@@ -24,9 +25,12 @@ __all__ = [
     "equal_error_rate",
     "expected_calibration_error",
     "maximum_calibration_error",
+    "minimum_cllr",
+    "minimum_detection_cost",
     "negative_log_likelihood",
     "rms_calibration_error",
     "set_size",
+    "top_calibration_error",
 ]
 
 

@@ -18,7 +18,8 @@ from .scoring import brier_score, logit_nll
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_HELD = 2**18
+_MAX_REPEATED_ROWS = 2**18  # for torchmetrics, which takes no weights
+_NOTE_WIDTH = 78
 
 
 class Report(Mapping[str, float]):
@@ -45,10 +46,11 @@ class Report(Mapping[str, float]):
         return len(self._figures)
 
     def __repr__(self) -> str:
-        names = [name for name in self if not name.endswith(("_low", "_high"))]
+        interval_ends = {name + end for name in self for end in ("_low", "_high")}
+        names = [name for name in self if name not in interval_ends]
         width = max(map(len, names))
         rows = [f"  {name:<{width}}  {_number(self[name])}{self._interval(name)}" for name in names]
-        return "\n".join([self.title, *rows, *(textwrap.fill(note, 78) for note in self.notes)])
+        return "\n".join([self.title, *rows, *(textwrap.fill(note, _NOTE_WIDTH) for note in self.notes)])
 
     def _interval(self, name: str) -> str:
         if f"{name}_low" not in self:
@@ -63,6 +65,8 @@ class Report(Mapping[str, float]):
 
 
 def _number(value: float) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
     return f"{value:.1e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
 
 
@@ -82,7 +86,7 @@ def calibration_figures(
         "brier": brier_score(probabilities, targets, weights=weights),
     }
     curves = {"before": before, "after": reliability(confidence, correct, weights=weights)}
-    return figures, {name: Reliability(*(part.cpu() for part in curve)) for name, curve in curves.items()}
+    return figures, {name: Reliability(*(sums.cpu() for sums in curve)) for name, curve in curves.items()}
 
 
 def _unweighted_sample(weights: Tensor) -> Tensor:
@@ -91,8 +95,8 @@ def _unweighted_sample(weights: Tensor) -> Tensor:
     Where that is too many, a seeded systematic sample, which keeps each bin's share to within one row.
     """
     mass = running_sum(weights)
-    if mass[-1] > _HELD or not weights.equal(weights.round()):
-        mass = mass * (_HELD / mass[-1]) + np.random.default_rng(0).random()
+    if mass[-1] > _MAX_REPEATED_ROWS or not weights.equal(weights.round()):
+        mass = mass * (_MAX_REPEATED_ROWS / mass[-1]) + np.random.default_rng(0).random()
     return torch.repeat_interleave(mass.long().diff(prepend=mass.new_zeros(1, dtype=torch.long)))
 
 

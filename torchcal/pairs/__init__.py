@@ -1,5 +1,8 @@
 """Pairs: are these two the same?"""
 
-from .siamese import CalibratedSiamese, PairPrediction
+from .decision import PairPrediction
+from .report import PairReport
+from .scores import CalibratedScores
+from .siamese import CalibratedSiamese
 
-__all__ = ["CalibratedSiamese", "PairPrediction"]
+__all__ = ["CalibratedScores", "CalibratedSiamese", "PairPrediction", "PairReport"]

@@ -1,94 +1,122 @@
 """The conformal head for the two hypotheses about a pair."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from ..calibration.head import ConformalHead
-from ..calibration.rule import strictly_below
+from ..calibration.rule import growth_needed, strictly_below
 from ..calibration.shortfall import in_groups, too_little_data
 from ..errors import warn
-from ..tiles.histogram import PairSample
+from .evidence import Evidence
+from .layout import DIFFERENT, SAME
 
-DIFFERENT, SAME = 0, 1
-_RATE_NAMES = ("false match rate", "miss rate")
-
-
-class Evidence(NamedTuple):
-    """What pairs are calibrated on."""
-
-    sample: PairSample
-    reserves: Tensor  # [tables, 2]
-    units: list[tuple[int, str]]  # for each hypothesis, how many of what it takes to back a rate
-
-    @property
-    def share(self) -> float:
-        """Of matches among the pairs."""
-        return float(self.sample.weight[self.sample.same].sum() / self.sample.weight.sum())
+RATE_NAMES = ("false match rate", "miss rate")
+Sides = Sequence[Tensor]
+"""The `[B]` clusters of each item that decides; none without clustering."""
 
 
 class PairHead(ConformalHead, saved_as="PairHead"):
-    """Tests "same" on the score and "different" on the negated score, in each cluster.
-
-    Its groups are laid out as `[sides, K, 2]`. Only listed pairs judged by both clusters have two sides.
-    """
+    """Tests "same" on the score and "different" on the negated score. Its groups are `[layers, K, 2]`."""
 
     units: list[tuple[int, str]]
+    has_copies: bool
+    merged_into: Tensor  # [K], or empty where no cluster was merged
 
-    def __init__(self, alpha: float, n_clusters: int, false_match_rate: float, miss_rate: float) -> None:
+    def __init__(self, alpha: float, n_clusters: int, rates: tuple[float, float]) -> None:
         super().__init__(alpha)
         self.n_clusters = n_clusters
-        self.usual_rates = (false_match_rate, miss_rate)
-        self._declare(units=[])
+        self.usual_rates = rates
+        self._declare("merged_into", units=[], has_copies=False)
 
     def adopt(self, evidence: Evidence) -> None:
-        sample = evidence.sample
+        sample = evidence.tables
         signed = sample.bound.where(sample.same, -sample.bound)
-        self.units = evidence.units
+        vars(self).update(
+            units=evidence.units, has_copies=evidence.has_copies, merged_into=evidence.merged_into
+        )
         self.assign(signed, 2 * sample.table + sample.same, sample.weight, evidence.reserves.flatten())
+
+    def merged(self, clusters: Tensor) -> Tensor:
+        """The remaining cluster that each of these is part of."""
+        return self.merged_into[clusters] if self.merged_into.shape[0] else clusters
+
+    def remaining_clusters(self) -> list[int]:
+        return self.merged(torch.arange(self.n_clusters, device=self._device)).unique().tolist()
 
     def signed_thresholds(self, rates: tuple[float, ...]) -> Tensor:
         """`[K, 2]`: the largest `−score` that keeps "different", and the largest score that keeps "same"."""
-        return self._by_cluster(self.thresholds(*rates))
+        return self.by_cluster(self.thresholds(*rates))
 
-    def pair_p_values(self, score: Tensor, clusters: Tensor | None) -> Tensor:
-        """`[B, 2]` for `[B]` scores in `[B]` clusters."""
-        groups = torch.arange(len(self.lengths), device=score.device).view(-1, self.n_clusters, 2)
+    def by_cluster(self, thresholds: Tensor) -> Tensor:
+        """`[K, 2]`, from one threshold for each group: the one that keeps the most in any layer."""
+        layers = thresholds.view(-1, self.n_clusters, 2)
+        return layers[0] if len(layers) == 1 else layers.amax(0)
+
+    def p_values_by_layer(self, score: Tensor, clusters: Tensor | None) -> Tensor:
+        """`[layers, B, 2]` for `[B]` scores in `[B]` clusters."""
+        layers = torch.arange(len(self.lengths), device=score.device).view(-1, self.n_clusters, 2)
         signed = torch.stack([-score, score], dim=1)
-        by_side = [
-            self.table.p_values(signed, side if clusters is None else side[clusters]) for side in groups
-        ]
-        return torch.stack(by_side).amax(0)
+        tables = [layer if clusters is None else layer[clusters] for layer in layers]
+        return torch.stack([self.table.p_values(signed, groups) for groups in tables])
 
-    def accept_threshold(self, kind: int, rate: float, guaranteed: bool) -> Tensor:
+    def pair_p_values(self, score: Tensor, sides: Sides) -> Tensor:
+        """`[B, 2]`, the largest over the layers and the sides."""
+        deciding: Sequence[Tensor | None] = sides or (None,)
+        return torch.cat([self.p_values_by_layer(score, clusters) for clusters in deciding]).amax(0)
+
+    def accept_threshold(self, kind: int, rate: float, guaranteed: bool, advice: str = "") -> Tensor:
         """`[K]` scores up to which a pair can be accepted, at this rate of one kind of error."""
-        thresholds = self._by_cluster(
-            self.thresholds(rate) if guaranteed else self.empirical_thresholds(rate)
-        )[:, kind]
-        if guaranteed and (shortfall := self._shortfall(kind, rate)):
+        by_group = self.thresholds(rate) if guaranteed else self.empirical_thresholds(rate)
+        clusters = self.merged(torch.arange(self.n_clusters, device=self._device))
+        thresholds = self.by_cluster(by_group)[clusters, kind]
+        if guaranteed and (shortfall := self.shortfall_of(kind, rate)):
             if thresholds.isposinf().all():
-                raise ValueError(f"{shortfall}. guaranteed=False gives the empirical threshold")
+                raise ValueError(f"{shortfall}{advice}. guaranteed=False gives the empirical threshold")
             warn(f"{shortfall}. Their thresholds are infinite")
-        return thresholds.clone() if kind == SAME else strictly_below(-thresholds)
+        return thresholds if kind == SAME else strictly_below(-thresholds)
 
-    def warn_once(self, rates: tuple[float, ...]) -> None:
-        """Say what more data would back these rates, if they need any."""
-        kinds = (SAME, DIFFERENT) if self.first_use(rates) else ()
-        if shortfalls := [*filter(None, (self._shortfall(kind, rates[kind]) for kind in kinds))]:
+    def warn_once(
+        self, rates: tuple[float, float], of_false_matches: Callable[[float], str | None] | None = None
+    ) -> None:
+        """Say what more data would back these rates, if they need any.
+
+        `of_false_matches` gives the shortfall of that rate, where it is not the head's own.
+        """
+        if torch.compiler.is_compiling() or not self.first_use(rates):
+            return
+        rate = rates[DIFFERENT]
+        second = of_false_matches(rate) if of_false_matches else self.shortfall_of(DIFFERENT, rate)
+        if shortfalls := [text for text in (self.shortfall_of(SAME, rates[SAME]), second) if text]:
             warn(f"{'; '.join(shortfalls)}. Until then, sets keep the label that cannot be ruled out")
 
-    def _by_cluster(self, thresholds: Tensor) -> Tensor:
-        by_side = thresholds.view(-1, self.n_clusters, 2)
-        return by_side[0] if len(by_side) == 1 else by_side.amax(0)
+    def shortfall_of(self, kind: int, rate: float, floors: Tensor | None = None) -> str | None:
+        """What to say if some cluster cannot back a rate.
 
-    def _shortfall(self, kind: int, rate: float) -> str | None:
-        growth = self.growth_needed(rate, slice(kind, None, 2))
-        if not growth:
+        `floors` are the `[layers, K]` smallest rates of the measured reserve, in place of the head's.
+        """
+        is_measured = floors is not None
+        if floors is None:
+            floors = self.table.p.take(self.table.ends).view(-1, self.n_clusters, 2)[:, :, kind]
+        remaining = floors.amax(0)[self.remaining_clusters()].tolist()
+        n_short, worst = sum(floor > rate for floor in remaining), max(remaining)
+        if not n_short:
             return None
+        growth = growth_needed(1 - worst, worst, rate) if worst < 1 else math.inf
+        if is_measured:
+            growth = math.sqrt(growth)  # its floor falls with the number of pairs, not of units
         count, name = self.units[kind]
-        n_short = int(self.signed_thresholds((rate,))[:, kind].isposinf().sum())
-        where = in_groups(n_short, self.n_clusters, "clusters")
-        return too_little_data(
-            f"a {_RATE_NAMES[kind]} of {rate:g}", name, count, count * max(growth), where, exact=False
-        )
+        where = in_groups(n_short, len(remaining), "clusters")
+        needed = count * growth if count else math.inf
+        text = too_little_data(f"a {RATE_NAMES[kind]} of {rate:g}", name, count, needed, where, exact=False)
+        return f'{text} (copies count once, unless copies="real")' if self.has_copies else text
+
+
+def kept_labels(score: Tensor, sides: Sides, signed_thresholds: Tensor) -> Tensor:
+    """`[B, 2]` raw sets, by `[K, 2]` thresholds. Either side can keep a label, and NaN keeps both."""
+    if sides:
+        signed_thresholds = reduce(torch.maximum, (signed_thresholds[clusters] for clusters in sides))
+    return ~(torch.stack([-score, score], dim=1) > signed_thresholds)

@@ -1,24 +1,100 @@
-"""Embed a batch of listed pairs."""
+"""Tell the forms of pair data apart, and embed a batch of listed pairs."""
 
+import hashlib
+import os
+from typing import Any
+
+import numpy as np
 from torch import Tensor
 
 from .._core.conversion import as_flags
-from ..data.batches import Batch
+from ..data.batches import Batch, Data
 from ..data.embedder import Embedder
-from ..data.inputs import as_input
-from ..data.samples import JudgedPairs, Pairs
-from .evidence import reuse_hashes
+from ..data.inputs import as_input, item_hashes
+from ..data.samples import AnySample, JudgedPairs, Pairs
+
+_USED_COLUMNS = {"sources", "groups"}
 
 
-def read_listed_pairs(embedder: Embedder, batch: Batch, n_before: int, judged: bool) -> Pairs | JudgedPairs:
+def read_batch(embedder: Embedder, batch: Batch, n_before: int, judged: bool) -> AnySample:
+    """Embed `(x, labels)` or `(x1, x2, same)`. `judged`: the network rates pairs."""
+    if unused := batch.columns.keys() - _USED_COLUMNS:
+        raise ValueError(f"pairs have no use for {', '.join(sorted(unused))}: leave that out")
+    if len(batch.parts) != 3:
+        refuse_items(embedder, judged)
+        return embedder.items_of(batch, n_before)
+    try:
+        return _read_listed_pairs(embedder, batch, n_before, judged)
+    except (ValueError, RuntimeError) as error:
+        error.add_note("Three parts are read as (x1, x2, same). For other batches, pass unpack=.")
+        raise
+
+
+def with_sources_named(data: Data) -> Data:
+    """Tell the arguments `(x, labels, sources)` from `(x1, x2, same)`.
+
+    A loader's batches are never read so: their third part is more often an index.
+    """
+    if len(data.arguments) != 3 or not _ends_in_sources(*map(as_input, data.arguments)):
+        return data
+    if "sources" in data.columns:
+        raise TypeError("got sources twice: as the third argument, and by name")
+    return Data(data.arguments[:2], data.columns | {"sources": data.arguments[2]})
+
+
+def refuse_items(embedder: Embedder, judged: bool) -> None:
+    """Raise if this network cannot give the pairs of a set of items."""
+    if judged:
+        raise ValueError(
+            "a network that judges pairs has no embeddings to pair up: pass listed pairs (x1, x2, same)"
+        )
+    if not embedder.is_symmetric:
+        raise ValueError(
+            "with embed_query=, x1 and x2 are embedded differently, but all pairs of one set are symmetric: "
+            "each item would be on both sides. Pass listed pairs (x1, x2, same)"
+        )
+
+
+def _ends_in_sources(first: Any, second: Any, third: Any) -> bool:
+    """Whether the second of three parts is clearly labels, and no batch like the first."""
+    if isinstance(second, Tensor):
+        is_like_first = isinstance(first, Tensor) and first.shape[1:] == second.shape[1:]
+        return second.shape[1:] in ((), (1,)) and not second.is_floating_point() and not is_like_first
+    return _is_text(second) and (not isinstance(first, list) or _is_text(third))
+
+
+def _is_text(batch: Any) -> bool:
+    return isinstance(batch, list) and any(isinstance(entry, str) for entry in batch)
+
+
+def _read_listed_pairs(embedder: Embedder, batch: Batch, n_before: int, judged: bool) -> Pairs | JudgedPairs:
     x1, x2 = as_input(batch.parts[0]), as_input(batch.parts[1])
     call = Embedder.pair_outputs if judged else Embedder.pair_embeddings
     outputs = call(embedder, x1, x2)
     first = outputs if isinstance(outputs, Tensor) else outputs[0]
     same = as_flags(batch.parts[2], "same", len(first), first.device)
-    hashes = reuse_hashes(x1, x2, len(first), n_before)
+    hashes = np.zeros((len(same), 2), dtype=np.int64)
+    if not embedder.takes_embeddings:  # otherwise the embeddings say all that the inputs could
+        hashes[:, 0], hashes[:, 1] = _content_hashes(x1), _content_hashes(x2)
     if not n_before:
         embedder.keep_probe(call, x1, x2)
     if isinstance(outputs, Tensor):
         return JudgedPairs(outputs.detach(), same, hashes)
     return Pairs(outputs[0].detach(), outputs[1].detach(), same, hashes)
+
+
+def _content_hashes(x: Any) -> np.ndarray:
+    """`[B]` integers that are equal for equal inputs, in every process. 0 where that cannot be told."""
+    if isinstance(x, dict):
+        return np.sum([_content_hashes(value) for value in x.values()], axis=0)
+    return item_hashes(x) if isinstance(x, Tensor) else np.array([content_hash(item) for item in x])
+
+
+def content_hash(item: Any) -> int:
+    if isinstance(item, str | os.PathLike):
+        content = str(item).encode(errors="surrogatepass")
+    elif hasattr(item, "tobytes"):  # an image
+        content = item.tobytes()
+    else:
+        return 0
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)

@@ -1,110 +1,178 @@
 """The report on pairs."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.grouping import sum_by
-from ..metrics.calibration import expected_calibration_error, reliability
-from ..metrics.intervals import identity_interval, wilson_interval
-from ..metrics.panels import Bars, Distributions, distributions
+from .._core.checks import check_rate
+from ..calibration.curves import Levels, levels_of
+from ..metrics.calibration import Reliability, expected_calibration_error, reliability
+from ..metrics.panels import Bars, Lines, Panel, distributions
 from ..metrics.report import Report, calibration_figures, min_max_reliability
-from ..metrics.scoring import balance, cllr, equal_error_rate
-from ..tiles.tally import Tally, Weighted
+from ..metrics.verification import TradeOff, balanced, cllr_of, minimum_cllr_of, top_error_of
+from ..tiles.tally import Weighted
+from .head import RATE_NAMES
+from .layout import DIFFERENT, SAME
+from .odds import log_odds
+from .outcomes import Outcomes
 
-RATES = ("false_match_rate", "miss_rate")
+_RATE_KEYS = ("false_match_rate", "miss_rate")
+_DETECTION_PRIOR = 0.01  # with equal costs, as speaker verification reports it
+_PRIOR_TOLERANCE = 3 / 2  # the factor by which the test pairs' share of matches may differ without a note
+_PLOTTED_POINTS = 400
 
 
-class PairSetting(NamedTuple):
-    """What the report needs to know of the wrapper."""
+class PairReport(Report):
+    """A `Report` that also knows both error rates at every cut on the score."""
+
+    def __init__(
+        self,
+        title: str,
+        figures: dict[str, float],
+        notes: Sequence[str],
+        curves: dict[str, Reliability],
+        panels: Sequence[Panel],
+        trade_off: TradeOff,
+    ) -> None:
+        super().__init__(title, figures, notes, curves, panels)
+        self._trade_off = trade_off
+
+    def miss_rate_at(self, false_match_rate: float) -> float:
+        """The miss rate of the best single cut on these pairs that stays within this false match rate.
+
+        The cut is read off the test pairs, so it rates the score and guarantees nothing.
+        """
+        return self._trade_off.miss_rate_at(check_rate(false_match_rate, "false_match_rate"))
+
+
+class Setting(NamedTuple):
+    """What the report needs to know of the module."""
 
     rates: tuple[float, float]
-    thresholds: Tensor  # [K, 2]
-    n_clusters: int
-    prior: float
-    new_classes: bool
-    scores_are_logits: bool
+    thresholds: Tensor  # [remaining clusters, 2], signed as the head has them
+    expected_share: float
+    notes: list[str]
+    scores_are_logits: bool = False
+    sign: int = 1  # from the scores to the user's own
 
 
-def tally_listed_pairs(score: Tensor, logit: Tensor, sets: Tensor, same: Tensor, n_sides: int) -> Tally:
-    """Each pair is a row of its own, once for each side that decides."""
-    weights = torch.ones_like(score, dtype=torch.float64)
-    totals = torch.stack([~same, same]).double()
-    errors = (totals * ~sets.T).repeat(1, n_sides) / n_sides
-    by_score, by_logit = (Weighted(values.double(), same, weights) for values in (score, logit))
-    return Tally(
-        by_score, by_logit, float(sets.all(1).sum()), errors, totals.repeat(1, n_sides) / n_sides, errors
+def pair_report(outcomes: Sequence[Outcomes], n_pairs: int, source: str, setting: Setting) -> PairReport:
+    """`outcomes` are of the non-matching pairs and of the matching ones. `source` names the pairs."""
+    different, same = outcomes
+    total = different.total + same.total
+    scores = _levels(different.scores, same.scores, n_pairs / total)
+    logits = _levels(different.logits, same.logits, n_pairs / total)
+    trade_off = TradeOff.of(scores.cpu())
+
+    figures, curves = _calibration_figures(scores, logits, setting)
+    figures["minimum_cllr"] = minimum_cllr_of(scores)
+    figures["eer"] = trade_off.equal_error_rate()
+    figures["minimum_detection_cost"] = trade_off.minimum_cost(_DETECTION_PRIOR, 1 - _DETECTION_PRIOR)
+    figures["prior"] = same.total / total
+    for kind in (SAME, DIFFERENT):
+        key, (low, high) = _RATE_KEYS[kind], outcomes[kind].interval
+        figures |= {key: outcomes[kind].wrong, f"{key}_low": low, f"{key}_high": high}
+    accepted = same.total * same.right + different.total * different.wrong
+    figures["precision"] = same.total * same.right / accepted if accepted else math.nan
+    figures["undecided"] = max(
+        0.0, sum(kind.total * (1 - kind.right - kind.wrong) for kind in outcomes) / total
     )
 
+    panels: list[Panel] = [_distributions(scores, setting), *_trade_off_panels(trade_off, outcomes, figures)]
+    for name, rates in (
+        ("cluster", [kind.by_cluster for kind in outcomes]),
+        ("group", [kind.by_group for kind in outcomes]),
+    ):
+        for kind in (SAME, DIFFERENT):
+            figures |= {f"{_RATE_KEYS[kind]}_{name}_{key}": rate for key, rate in rates[kind].items()}
+        if any(rates):
+            panels.append(_bars(f"Error rates by {name}", rates, setting.rates))
+    notes = [*setting.notes, *_prior_note(setting.expected_share, figures["prior"])]
+    return PairReport(f"{n_pairs:,} {source}", figures, notes, curves, panels, trade_off)
 
-def pair_report(tally: Tally, identities: Tensor | None, clusters: Tensor, setting: PairSetting) -> Report:
-    """Summarise a tally, whose rows have these `[N]` identities (None for listed pairs) and clusters."""
-    total = float(tally.totals.sum())
-    n_pairs = round(total) if identities is None else math.comb(len(identities), 2)
-    scores, logits = (part._replace(weights=part.weights * (n_pairs / total)) for part in tally[:2])
+
+def _levels(different: Weighted, same: Weighted, factor: float) -> Levels:
+    values, weights = (torch.cat(columns) for columns in zip(different, same, strict=True))
+    is_match = torch.arange(len(values), device=values.device) >= len(different.values)
+    return levels_of(values, is_match, weights * factor)
+
+
+def _calibration_figures(
+    scores: Levels, logits: Levels, setting: Setting
+) -> tuple[dict[str, float], dict[str, Reliability]]:
+    score, same, weights = scores.rows()
     if setting.scores_are_logits:
-        before = reliability((-scores.values).sigmoid(), scores.same, weights=scores.weights)
+        before = reliability((-score).sigmoid(), same, weights=weights)
     else:
-        before = min_max_reliability(*scores)
-    weights = None if identities is None else logits.weights
-    figures, curves = calibration_figures(logits.values, logits.same, weights, before)
+        before = min_max_reliability(score, same, weights)
+    figures, curves = calibration_figures(*logits.rows(), before)
+    figures["top_ece"] = top_error_of(logits._replace(score=logits.score.sigmoid()))
 
-    evidence = logits.values - math.log(setting.prior / (1 - setting.prior))
-    balanced = balance(logits.same, logits.weights)
-    figures["balanced_ece"] = expected_calibration_error(evidence.sigmoid(), logits.same, weights=balanced)
-    figures["cllr"] = cllr(evidence, logits.same, weights=balanced)
-    figures["eer"] = equal_error_rate(scores.values, scores.same, weights=scores.weights)
-    figures["prior"] = float(tally.totals[1].sum()) / total
-    for kind in (1, 0):
-        figures |= _error_rate(tally, kind, identities)
-    figures["undecided"] = tally.undecided / total
+    ratios = logits._replace(score=logits.score - log_odds(setting.expected_share))
+    ratio, same, weights = balanced(ratios).rows()
+    figures["balanced_ece"] = expected_calibration_error(ratio.sigmoid(), same, weights=weights)
+    figures["cllr"] = cllr_of(ratios)
+    return figures, curves
 
-    named = {
-        f"{_spoken(kind)} {setting.rates[kind]:g}": setting.thresholds[:, kind].tolist() for kind in (1, 0)
+
+def _distributions(scores: Levels, setting: Setting) -> Panel:
+    score, same, weights = scores.rows()
+    cuts = setting.thresholds * setting.thresholds.new_tensor([-setting.sign, setting.sign])
+    thresholds = {
+        f"{RATE_NAMES[kind]} {setting.rates[kind]:g}": cuts[:, kind].tolist() for kind in (SAME, DIFFERENT)
     }
-    panels: list[Distributions | Bars] = [distributions(*scores, named)]
-    if setting.n_clusters:
-        errors, totals = (
-            sum_by(clusters, part.T, setting.n_clusters) for part in (tally.errors, tally.totals)
-        )
-        rates = (errors / totals).T.tolist()
-        for kind in (1, 0):
-            figures |= {
-                f"{RATES[kind]}_cluster_{k}": r for k, r in enumerate(rates[kind]) if not math.isnan(r)
-            }
-        series = {_spoken(kind): (rates[kind], setting.rates[kind]) for kind in (1, 0)}
-        panels.append(Bars("Error rates by cluster", range(setting.n_clusters), series))
-    source = "listed pairs" if identities is None else f"pairs of {len(identities):,} items"
-    return Report(f"{n_pairs:,} {source}", figures, _notes(setting, figures["prior"]), curves, panels)
+    return distributions(setting.sign * score, same, weights, thresholds)
 
 
-def _spoken(kind: int) -> str:
-    return RATES[kind].replace("_", " ")
+def _trade_off_panels(
+    trade_off: TradeOff, outcomes: Sequence[Outcomes], figures: Mapping[str, float]
+) -> list[Panel]:
+    false_matches, misses = (rates.numpy()[1:] for rates in trade_off)
+    # Points are spaced evenly on the log axes, from both ends.
+    steps = np.geomspace(1, len(misses), _PLOTTED_POINTS).astype(int)
+    shown = np.unique(np.concatenate([steps - 1, len(misses) - steps]))
+    false_matches, misses = false_matches[shown], misses[shown]
 
-
-def _error_rate(tally: Tally, kind: int, identities: Tensor | None) -> dict[str, float]:
-    errors, totals = tally.involved[kind], tally.totals[kind]
-    rate = min(1.0, float(errors.sum() / totals.sum()))
-    if identities is None:
-        low, high = wilson_interval(rate, float(totals.sum()))
-    else:
-        by_identity = sum_by(identities, torch.stack([errors, totals], 1), len(identities))
-        low, high = identity_interval(by_identity[:, 0], by_identity[:, 1], identities_per_pair=2 - kind)
-    return {RATES[kind]: rate, f"{RATES[kind]}_low": low, f"{RATES[kind]}_high": high}
-
-
-def _notes(setting: PairSetting, test_prior: float) -> list[str]:
-    where = ", in each cluster" if setting.n_clusters else ""
-    units = "classes" if setting.new_classes else "items"
-    notes = [
-        f"Guarantee: miss rate <= {setting.rates[1]:g} and false match rate <= {setting.rates[0]:g}{where}, "
-        f"on average over calibration sets, if test {units} are exchangeable with the calibration {units}."
+    is_visible = (false_matches > 0) & (misses > 0)
+    decided = (outcomes[DIFFERENT].wrong, 1 - outcomes[SAME].right)
+    errors = Lines(
+        "Detection error trade-off",
+        "false match rate",
+        "share of matches not accepted",
+        {"cuts on the score": (false_matches[is_visible], misses[is_visible])},
+        {"match": decided} if min(decided) > 0 else {},
+        log_axes=bool(is_visible.any()),
+    )
+    found, prior = 1 - misses, figures["prior"]
+    precisions = prior * found / (prior * found + (1 - prior) * false_matches)
+    point = (
+        {} if math.isnan(figures["precision"]) else {"match": (outcomes[SAME].right, figures["precision"])}
+    )
+    return [
+        errors,
+        Lines(
+            "Precision and recall", "recall", "precision", {"cuts on the score": (found, precisions)}, point
+        ),
     ]
-    if not 2 / 3 < test_prior / setting.prior < 3 / 2:
-        notes.append(
-            f"The probabilities expect a share of {setting.prior:.2g} matches, and these pairs have "
-            f"{test_prior:.2g}: go by balanced_ece and cllr, or set prior."
-        )
-    return notes
+
+
+def _bars(title: str, rates: Sequence[Mapping[Any, float]], targets: tuple[float, float]) -> Bars:
+    names = sorted({name for of_kind in rates for name in of_kind})
+    series = {
+        RATE_NAMES[kind]: ([rates[kind].get(name, math.nan) for name in names], targets[kind])
+        for kind in (SAME, DIFFERENT)
+    }
+    return Bars(title, names, series)
+
+
+def _prior_note(expected: float, observed: float) -> list[str]:
+    if 1 / _PRIOR_TOLERANCE < observed / expected < _PRIOR_TOLERANCE:
+        return []
+    return [
+        f"The probabilities expect a share of {expected:.2g} matches, and these pairs have "
+        f"{observed:.2g}: go by balanced_ece and cllr, or set prior."
+    ]

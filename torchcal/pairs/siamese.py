@@ -1,46 +1,48 @@
 """Pairs: are these two the same?"""
 
-import math
-from collections.abc import Sequence
-from functools import reduce
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, cast, get_args, overload
 
 import torch
 from torch import Tensor
 
-from .._core.checks import check_choice, check_flag, check_rate, one_rate, optional_rate
-from .._core.chunks import by_rows
-from .._core.types import Copies, Embed, Encoder, Inputs, ProcessGroup, ScoreFunction, Unpack
-from ..calibration.rule import with_fallback
+from .._core.checks import check_choice, check_count, check_flag, check_rate, one_rate, optional_rate
+from .._core.types import (
+    Batches,
+    Copies,
+    Embed,
+    Encoder,
+    Inputs,
+    Labels,
+    Numbers,
+    ProcessGroup,
+    ScoreFunction,
+    Unpack,
+)
+from ..calibration.curves import CurveName
 from ..calibration.solvers import Objective
-from ..calibration.temperature import TemperatureScaling
-from ..data.batches import Batch, data_of
+from ..data.batches import Batch, Data, data_of
 from ..data.copies import check_copies
-from ..data.samples import AnySample, Items, JudgedPairs, Pairs, take, without_unlabelled
-from ..metrics.report import Report
+from ..data.labels import as_labels, number_labels
+from ..data.samples import AnySample, Items, Pairs
 from ..scores.choice import PairScore, pair_score
 from ..scores.clusters import Clusters
 from ..scores.custom import Custom, NetworkLogit
 from ..scores.fitting import Fitting
-from ..tiles.tally import tally_all_pairs
-from ..wrapper import Wrapper, exportable
-from .evidence import check_labels, evidence_of_items, evidence_of_pairs, sort_items
-from .head import DIFFERENT, SAME, PairHead
-from .logits import fit_scaling, rule_for_tiles
-from .reading import read_listed_pairs
-from .report import PairSetting, pair_report, tally_listed_pairs
-
-
-@exportable
-class PairPrediction(NamedTuple):
-    score: Tensor
-    """`[B]`; larger means less alike."""
-    probability: Tensor
-    """`[B]`, that the two are the same."""
-    match: Tensor
-    """`[B]`, true where the set is exactly {same}."""
-    prediction_set: Tensor
-    """`[B, 2]` booleans: different, same. Both true means undecided."""
+from ..scores.geometric import Euclidean
+from ..wrapper import Wrapper
+from .calibrator import Calibrator
+from .cohort import Cohort
+from .decision import PairPrediction, Policy, prediction_of
+from .head import PairHead
+from .items import Budget
+from .judge import Judge, Scored
+from .layout import DIFFERENT, SAME
+from .loss import PairLoss
+from .odds import Odds, pair_scaling
+from .reading import read_batch, refuse_items, with_sources_named
+from .report import PairReport
+from .scope import Scope
+from .scoring import Scoring, Side
 
 
 class CalibratedSiamese(Wrapper, saved_as="CalibratedSiamese"):
@@ -48,23 +50,29 @@ class CalibratedSiamese(Wrapper, saved_as="CalibratedSiamese"):
 
     Args:
         encoder: the network, or None where inputs are embeddings.
-        score: `"euclidean"`, `"cosine"`, `"dot"`, `"learned"`, `"absdiff"` or a function of two `[B, D]`
-            batches; `"probability"` or `"logit"` where `encoder(x1, x2)` returns one.
+        score: `"euclidean"`, `"cosine"`, `"dot"`, `"normalized"`, `"hamming"`, `"learned"`, `"absdiff"` or a
+            function of two `[B, D]` batches; `"probability"` or `"logit"` if `encoder(x1, x2)` returns one.
         alpha: the error rate.
         miss_rate: the share of matching pairs that may be called different; `alpha` by default.
         false_match_rate: the share of non-matching pairs that may be called same; `alpha` by default.
-        new_classes: make the rates hold for classes that calibration never saw.
-        clusters: make them hold in each of this many regions of the embedding space.
+        curve: from the score to the log odds: `"spline"`, `"line"` or `"isotonic"`.
+        new_classes: whether the rates must hold for classes that calibration never saw. None acts as False,
+            but asks once where there are few classes.
+        cohort: keep the calibration embeddings in the state, which backs far lower false match rates.
+        clusters: make the rates hold in each of up to this many regions of the embedding space.
         side: whose cluster decides: `"query"` (x1), `"search"` (x2) or `"both"`.
         objective: what the temperature minimises, `"nll"` or `"brier"`.
         prior: the share of matches expected in use; by default, their share in calibration.
+        copies: `"real"` if repeated rows occur as often in use; by default the rates hold either way.
+        max_pairs: of each kind, to score in `calibrate` and `evaluate`; None scores every pair.
         embed: the name of the method that embeds a batch, or a function `(encoder, x) -> [B, D]`.
-        unpack: turns a batch into `(x, labels)` or `(x1, x2, same)`.
+        embed_query: the same for `x1`, if that is embedded differently. It needs listed pairs.
+        unpack: turns a batch into `(x, labels)`, `(x1, x2, same)` or a dict of `calibrate`'s arguments.
 
-    >>> labels = torch.arange(200) // 10
-    >>> x = 10 * torch.eye(20)[labels] + torch.randn(200, 20)
+    >>> labels = torch.arange(400) // 10
+    >>> x = 10 * torch.eye(40)[labels] + torch.randn(400, 40)
     >>> model = CalibratedSiamese(alpha=0.05).calibrate(x, labels)
-    >>> model(x[[0, 0]], x[[0, 199]]).match
+    >>> model(x[[0, 0]], x[[0, 399]]).match
     tensor([ True, False])
     """
 
@@ -72,10 +80,12 @@ class CalibratedSiamese(Wrapper, saved_as="CalibratedSiamese"):
     alpha: float
     miss_rate: float | None
     false_match_rate: float | None
-    new_classes: bool
-    side: str
+    curve: CurveName
+    new_classes: bool | None
+    cohort: bool
+    side: Side
     prior: float | None
-    share: float  # of matches among the calibration pairs
+    max_pairs: int | None
 
     def __init__(
         self,
@@ -85,52 +95,77 @@ class CalibratedSiamese(Wrapper, saved_as="CalibratedSiamese"):
         alpha: float = 0.1,
         miss_rate: float | None = None,
         false_match_rate: float | None = None,
-        new_classes: bool = False,
+        curve: CurveName = "spline",
+        new_classes: bool | None = None,
+        cohort: bool = False,
         clusters: int = 0,
-        side: str = "both",
+        side: Side = "both",
         objective: Objective = "nll",
         prior: float | None = None,
         copies: Copies = "cautious",
+        max_pairs: int | None = 2**28,
         embed: Embed | None = None,
         embed_query: Embed | None = None,
         unpack: Unpack | None = None,
     ) -> None:
         super().__init__(encoder, embed, embed_query, unpack)
         self.scorer = pair_score(score)
+        self.embedder.serve(self.scorer.name)
         self.clusters = Clusters(clusters)
-        self.fitting = Fitting(self.scorer, self.clusters, bool(new_classes), check_copies(copies))
         self._fix(
-            score=score if isinstance(score, str) else "callable",
+            score=self.scorer.name,
             alpha=check_rate(alpha, "alpha"),
             miss_rate=optional_rate(miss_rate, "miss_rate"),
             false_match_rate=optional_rate(false_match_rate, "false_match_rate"),
-            new_classes=check_flag(new_classes, "new_classes"),
+            curve=curve,
+            new_classes=None if new_classes is None else check_flag(new_classes, "new_classes"),
+            cohort=check_flag(cohort, "cohort"),
             clusters=self.clusters.count,
-            side=check_choice(side, "side", ("query", "search", "both")),
+            side=check_choice(side, "side", get_args(Side)),
             objective=objective,
             prior=optional_rate(prior, "prior"),
-            copies=copies,
+            copies=check_copies(copies),
+            max_pairs=None if max_pairs is None else check_count(max_pairs, "max_pairs", 1),
         )
-        if callable(score):
-            self.staleness.watch("score", score)
+        if isinstance(self.scorer, Custom):
+            self.staleness.watch("score", self.scorer.function)
         self._judges_pairs = isinstance(self.scorer, NetworkLogit)
-        if self._judges_pairs and (encoder is None or clusters or callable(embed)):
+        if self._judges_pairs and (encoder is None or clusters or cohort or callable(embed) or embed_query):
             raise ValueError(
-                f"score={score!r} needs an encoder that judges pairs, and takes no clusters or embed function"
+                f"score={score!r} needs an encoder that judges pairs, and takes no clusters, cohort, "
+                "embed function or embed_query"
             )
-        self.scaling = TemperatureScaling(bias=True, objective=objective).requires_grad_(False)
-        self.head = PairHead(alpha, max(1, clusters), *self._rates(None))
-        self._declare(share=0.5)
+
+        self._policy = Policy.of(self.alpha, self.miss_rate, self.false_match_rate)
+        scoring = Scoring(self.scorer, self.clusters, self.side)
+        self.fitting = Fitting(self.scorer, self.clusters, bool(new_classes), copies)
+        self.scaling = pair_scaling(objective, self.clusters.count)
+        self.odds = Odds(self.scaling, curve, self.prior)
+        self.head = PairHead(alpha, scoring.n_tables, self._policy.rates)
+        self.cohort_items = Cohort(scoring, self.head)
+        self.scope = Scope()
+        budget = Budget(self.max_pairs, self._policy.rates, self.cohort)
+        self._calibrator = Calibrator(
+            scoring,
+            self.fitting,
+            self.head,
+            self.odds,
+            self.cohort_items,
+            self.scope,
+            budget,
+            self.new_classes,
+        )
+        self._judge, self._loss = Judge(self._calibrator), PairLoss()
         self.follow_encoder()
 
     def fit(
         self,
-        x: Any = None,
-        labels: Any = None,
-        same: Any = None,
+        x: Inputs | Batches | None = None,
+        labels: Labels | Inputs | None = None,
+        same: Numbers | None = None,
         *,
-        x1: Any = None,
-        x2: Any = None,
+        x1: Inputs | None = None,
+        x2: Inputs | None = None,
         process_group: ProcessGroup | None = None,
     ) -> Self:
         """Learn the score and the clusters, if there are any to learn. It never trains the encoder.
@@ -146,77 +181,76 @@ class CalibratedSiamese(Wrapper, saved_as="CalibratedSiamese"):
             reference = cast(Items | Pairs, self._read(data, process_group))
             self.fitting.fit(reference, process_group)
             self.embedder.dimension = reference[0].shape[1]
-            self.head.clear()
+            self._drop_calibration()
         return self
 
+    @overload
     def calibrate(
         self,
-        x: Any = None,
-        labels: Any = None,
-        same: Any = None,
+        x: Inputs | Batches,
+        labels: Labels | None = None,
+        sources: Labels | None = None,
         *,
-        x1: Any = None,
-        x2: Any = None,
+        process_group: ProcessGroup | None = None,
+    ) -> Self: ...
+
+    @overload
+    def calibrate(
+        self, x1: Inputs, x2: Inputs, same: Numbers, *, process_group: ProcessGroup | None = None
+    ) -> Self: ...
+
+    def calibrate(  # type: ignore[misc]
+        self,
+        x: Inputs | Batches | None = None,
+        labels: Labels | Inputs | None = None,
+        same: Labels | None = None,
+        *,
+        sources: Labels | None = None,
+        x1: Inputs | None = None,
+        x2: Inputs | None = None,
         process_group: ProcessGroup | None = None,
     ) -> Self:
-        """Fit the temperature and set the thresholds, on data that the encoder was not trained on.
+        """Fit the probabilities and set the thresholds, on data that the encoder was not trained on.
 
-        It takes `(x, labels)` for every pair of the items, `(x1, x2, same)` for listed pairs, or one
-        iterable of such batches. `process_group` names the ranks that each pass a shard of the data.
+        It takes `(x, labels)` for the pairs of the items, `(x1, x2, same)` for listed pairs, or one iterable
+        of such batches. Items with the same label and the same entry of `sources` are never paired.
+        `process_group` names the ranks that each pass a shard of the data.
         """
         with self._learning() as encoder_changed:
             if encoder_changed:
                 self.fitting.forget()
-            sample = self._read(data_of(x, x1, labels, x2, same), process_group)
-            sample = without_unlabelled(sample) if isinstance(sample, Items) else sample
-            check_labels(sample)
+            sample = self._read(data_of(x, x1, labels, x2, same, sources=sources), process_group)
             if self.fitting.fitted:
                 self.embedder.check_dimension(sample[0])
-            unseen = self.fitting.unseen(sample, process_group)
-            sample = unseen.sample if unseen.counted.all() else take(unseen.sample, unseen.counted)
-            check_labels(sample, " once copies are counted once and a share is set aside for fit")
             self.embedder.dimension = None if self._judges_pairs else sample[0].shape[1]
             if isinstance(sample, Items):
-                evidence = evidence_of_items(
-                    sample, self.scorer, self.clusters, self.new_classes, process_group
-                )
+                self._calibrator.from_items(sample, process_group)
             else:
-                evidence = evidence_of_pairs(
-                    sample, *self._score_listed(sample), self.scorer, self.clusters.count
-                )
-            fit_scaling(self.scaling, evidence, self.clusters.count)
-            self.share = evidence.share
-            self.head.adopt(evidence)
-            self.head.warn_once(self._rates(None))
+                self._calibrator.from_list(sample, process_group)
+            self._judge.warn_once(self._policy)
         return self
-
-    def refresh(self) -> None:
-        if "encoder" in self.staleness.check():
-            with self._learning():
-                self.fitting.forget()
-                self.head.clear()
-
-    @property
-    def calibrated(self) -> bool:
-        return self.head.calibrated
 
     def forward(self, x1: Inputs, x2: Inputs, alpha: float | None = None) -> PairPrediction:
         """Judge `B` pairs. `alpha` overrides both error rates."""
-        score, sides = self._score_inputs(x1, x2)
-        if alpha is not None and not torch.compiler.is_compiling():
-            self.head.warn_once(self._rates(alpha))
-        logit, sets = self._decide(score, sides, self._rates(alpha))
+        pairs, policy = self._score(x1, x2), self._policy.for_call(alpha)
+        if alpha is not None:
+            self._judge.warn_once(policy)
+        logit, sets = self._judge.decide(pairs, policy)
         if self.staleness.suspects():
             sets = torch.ones_like(sets)
-        return PairPrediction(score, logit.sigmoid(), ~sets[:, DIFFERENT], sets)
+        return prediction_of(pairs.score, logit, sets)
 
+    @torch.no_grad()
     def p_values(self, x1: Inputs, x2: Inputs) -> Tensor:
         """`[B, 2]` in float64, for "different" and "same". `p_values(...) > alpha` is the raw set."""
-        score, sides = self._score_inputs(x1, x2)
+        pairs = self._score(x1, x2)
         self.staleness.refuse("p_values")
-        return reduce(
-            torch.maximum, (self.head.pair_p_values(score, clusters) for clusters in _or_pooled(sides))
-        )
+        return self._judge.p_values(pairs)
+
+    def log_likelihood_ratio(self, x1: Inputs, x2: Inputs) -> Tensor:
+        """`[B]`: the natural log of how much likelier each score is for a match. No prior changes it."""
+        pairs = self._score(x1, x2)
+        return self.odds.log_likelihood_ratio(pairs.score, pairs.sides)
 
     def threshold(
         self,
@@ -224,134 +258,121 @@ class CalibratedSiamese(Wrapper, saved_as="CalibratedSiamese"):
         miss_rate: float | None = None,
         false_match_rate: float | None = None,
         guaranteed: bool = True,
+        similarity: bool = False,
     ) -> float | Tensor:
         """The score up to which to accept a pair, at one of the two rates; with clusters `[K]`.
 
-        Raises `ValueError` where the data cannot back the rate. `guaranteed=False` gives the plain
-        empirical threshold.
+        Raises `ValueError` where the data cannot back the rate. `guaranteed=False` gives the plain empirical
+        threshold. `similarity=True` gives the cosine, dot product or network output to accept at or above.
         """
         self._require_calibration()
         self.staleness.refuse("threshold", thorough=True)
         of_misses, rate = one_rate(miss_rate, false_match_rate)
-        thresholds = self.head.accept_threshold(SAME if of_misses else DIFFERENT, rate, guaranteed)
+        thresholds = self._judge.threshold(
+            SAME if of_misses else DIFFERENT, rate, check_flag(guaranteed, "guaranteed")
+        )
+        if check_flag(similarity, "similarity"):
+            thresholds = self._judge.scoring.as_similarity(thresholds, strict=not of_misses)
         return thresholds if self.clusters.count else float(thresholds)
 
-    def cluster_of(self, x: Any) -> Tensor:
-        """`[B]`: each item's cluster."""
+    def cluster_of(self, x: Inputs) -> Tensor:
+        """`[B]`: each item's cluster. Once calibrated, it is one of those that remain after merging."""
         if not self.fitting.fitted:
             self._require_calibration()
-        return self.clusters(self.scorer.features(self._embed(x, query=False)))
+        return self.head.merged(self._judge.scoring.clusters_of(self._embed(x, query=False)))
 
-    @torch.no_grad()
+    @overload
     def evaluate(
         self,
-        x: Any = None,
-        labels: Any = None,
-        same: Any = None,
+        x: Inputs | Batches,
+        labels: Labels | None = None,
+        sources: Labels | None = None,
+        groups: Labels | None = None,
         *,
-        x1: Any = None,
-        x2: Any = None,
         alpha: float | None = None,
         process_group: ProcessGroup | None = None,
-    ) -> Report:
-        """Measure calibration and error rates on test data, given as for `calibrate`."""
+    ) -> PairReport: ...
+
+    @overload
+    def evaluate(
+        self,
+        x1: Inputs,
+        x2: Inputs,
+        same: Numbers,
+        groups: Labels | None = None,
+        *,
+        alpha: float | None = None,
+        process_group: ProcessGroup | None = None,
+    ) -> PairReport: ...
+
+    @torch.no_grad()  # type: ignore[misc]
+    def evaluate(
+        self,
+        x: Inputs | Batches | None = None,
+        labels: Labels | Inputs | None = None,
+        same: Labels | None = None,
+        groups: Labels | None = None,
+        *,
+        sources: Labels | None = None,
+        x1: Inputs | None = None,
+        x2: Inputs | None = None,
+        alpha: float | None = None,
+        process_group: ProcessGroup | None = None,
+    ) -> PairReport:
+        """Measure calibration and error rates on test data, given as for `calibrate`.
+
+        `groups`, one for each item or listed pair, adds both error rates within each group.
+        """
         self._require_calibration()
-        self.staleness.warn_if_stale()
-        sample, rates = self._read(data_of(x, x1, labels, x2, same), process_group), self._rates(alpha)
-        sample = without_unlabelled(sample) if isinstance(sample, Items) else sample
-        check_labels(sample)
-        thresholds = self.head.signed_thresholds(rates) * self.head.tails.new_tensor([-1, 1])
-        setting = PairSetting(
-            rates,
-            thresholds,
-            self.clusters.count,
-            self.prior or self.share,
-            self.new_classes,
-            self._judges_pairs,
-        )
-        if not isinstance(sample, Items):
-            score, sides = self._score_listed(sample)
-            tally = tally_listed_pairs(
-                score, *self._decide(score, sides, rates), sample.same, len(sides) or 1
-            )
-            return pair_report(tally, None, torch.cat(sides or [sample.same]), setting)
-        self.embedder.check_dimension(sample.embeddings)
-        items = sort_items(sample, self.scorer, self.clusters, self.new_classes, n_tables=1)
-        n_sides = bool(self.clusters.count) * (1 + (self.side == "both"))
-        rule = rule_for_tiles(self._logit, float(self.scaling.temperature.max()), thresholds, n_sides)
-        tally = tally_all_pairs(*items[:3], rule, items.weights, process_group)
-        return pair_report(tally, items.labels, items.clusters, setting)
+        stale, policy = self.staleness.warn_if_stale(), self._policy.for_call(alpha)
+        sample = self._read(data_of(x, x1, labels, x2, same, sources=sources, groups=groups), process_group)
+        if not self._judges_pairs:
+            self.embedder.check_dimension(sample[0])
+        if isinstance(sample, Items):
+            return self._judge.report_on_items(sample, policy, stale, process_group)
+        return self._judge.report_on_list(sample, policy, stale)
 
-    def _rates(self, alpha: float | None) -> tuple[float, float]:
-        if alpha is not None:
-            return check_rate(alpha, "alpha"), float(alpha)
-        return self.false_match_rate or self.alpha, self.miss_rate or self.alpha
+    def loss(self, x: Inputs, labels: Labels) -> Tensor:
+        """The mean NLL of the batch's pairs through the temperature layer, to train both with.
 
-    def _score_inputs(self, x1: Inputs, x2: Inputs) -> tuple[Tensor, list[Tensor]]:
+        It needs no calibration, and runs the encoder in its own mode. Its first call with gradients on
+        makes the temperature and the bias trainable.
+        """
+        refuse_items(self.embedder, self._judges_pairs)
+        self.follow_encoder()
+        embeddings = self.embedder.training_embeddings(x)
+        _, codes = number_labels(as_labels(labels, length=len(embeddings)), embeddings.device)
+        is_learned = not self.scorer.needs_fit or self.fitting.fitted or self.calibrated
+        return self._loss(self.scorer if is_learned else Euclidean(), self.scaling, embeddings, codes)
+
+    def refresh(self) -> None:
+        if "encoder" in self.staleness.check():
+            with self._learning():
+                self.fitting.forget()
+                self._drop_calibration()
+
+    @property
+    def calibrated(self) -> bool:
+        return self.head.calibrated
+
+    def _drop_calibration(self) -> None:
+        self.head.clear()
+        self.cohort_items.clear()
+
+    def _score(self, x1: Inputs, x2: Inputs) -> Scored:
         self._require_calibration()
         if isinstance(self.scorer, NetworkLogit):
-            return self.scorer.of_outputs(self._encode(self.embedder.pair_outputs, x1, x2)), []
-        return self._score(*self._encode(self.embedder.pair_embeddings, x1, x2))
+            return Scored(self.scorer.of_outputs(self._encode(self.embedder.pair_outputs, x1, x2)), [])
+        first, second = self._encode(self.embedder.pair_embeddings, x1, x2)
+        return self._judge.scored(self.embedder.check_dimension(first), second)
 
-    def _score_listed(self, pairs: Pairs | JudgedPairs) -> tuple[Tensor, list[Tensor]]:
-        if isinstance(pairs, Pairs):
-            score, sides = self._score(pairs.first, pairs.second)
-        else:
-            score, sides = cast(NetworkLogit, self.scorer).of_outputs(pairs.outputs), []
-        if score.isnan().any():
-            cause = ' or outside [0, 1], which needs score="logit"' if self.score == "probability" else ""
-            raise ValueError(f"the score of {int(score.isnan().sum())} pairs is NaN{cause}")
-        return score, sides
-
-    def _score(self, first: Tensor, second: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """`[B]` scores, and the `[B]` clusters of each side that decides; none without clustering."""
-        first, second = (
-            self.scorer.features(self.embedder.check_dimension(first)),
-            self.scorer.features(second),
-        )
-        sides = {"query": [first], "search": [second], "both": [first, second]}[self.side]
-        scores = by_rows(self.scorer, first, second)
-        return scores, [self.clusters(side) for side in sides if self.clusters.count]
-
-    def _logit(self, score: Tensor, sides: list[Tensor]) -> Tensor:
-        logits = [self.scaling(-score, clusters) for clusters in _or_pooled(sides)]
-        logit = logits[0] if len(logits) == 1 else (logits[0] + logits[1]) / 2
-        return logit if self.prior is None else logit + (_log_odds(self.prior) - _log_odds(self.share))
-
-    def _decide(
-        self, score: Tensor, sides: list[Tensor], rates: tuple[float, float]
-    ) -> tuple[Tensor, Tensor]:
-        """`[B]` logits and `[B, 2]` sets."""
-        logit, limits = self._logit(score, sides), self.head.signed_thresholds(rates)
-        limit = reduce(torch.maximum, (limits[clusters] for clusters in sides)) if sides else limits
-        kept = ~(torch.stack([-score, score], dim=1) > limit)
-        return logit, with_fallback(kept, torch.stack([-logit, logit], dim=1))
+    def _read(self, data: Data, group: ProcessGroup | None) -> AnySample:
+        takes_items = self.embedder.is_symmetric and not self._judges_pairs
+        return super()._read(with_sources_named(data) if takes_items else data, group)
 
     def _read_batch(self, batch: Batch, n_before: int) -> AnySample:
-        if len(batch.parts) != 3:
-            if self._judges_pairs:
-                raise ValueError(
-                    f"score={self.score!r} has no embeddings to pair up: pass listed pairs (x1, x2, same)"
-                )
-            return self.embedder.items_of(batch, n_before)
-        if self.new_classes:
-            raise ValueError(
-                "new_classes=True needs (x, labels): listed pairs do not say what their classes are"
-            )
-        try:
-            return read_listed_pairs(self.embedder, batch, n_before, self._judges_pairs)
-        except (ValueError, RuntimeError) as error:
-            error.add_note("Three parts are read as (x1, x2, same). For other batches, pass unpack=.")
-            raise
+        return read_batch(self.embedder, batch, n_before, self._judges_pairs)
 
     def _unsaved_arguments(self) -> dict[str, Any]:
         function = {"score": self.scorer.function} if isinstance(self.scorer, Custom) else {}
         return super()._unsaved_arguments() | function
-
-
-def _or_pooled(sides: list[Tensor]) -> Sequence[Tensor | None]:
-    return sides if sides else (None,)
-
-
-def _log_odds(probability: float) -> float:
-    return math.log(probability / (1 - probability))

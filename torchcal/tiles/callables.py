@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._core.chunks import in_chunks, rows_per_chunk
 from .._core.grouping import permutation
+from .._core.outliers import is_typical
 from .._core.precision import widen
-from .grids import sampled_grid
+from .grids import Grid, sampled_grid
 
 _BINS_A_SAMPLED_PAIR = 8  # each pair gives the grid several edges
 
@@ -29,6 +30,8 @@ class CallableTiles:
         if sample.isnan().any():
             raise ValueError("the score is NaN for some pairs")
         self.grid = sampled_grid(sample)
+        if not (is_in_bulk := is_typical(sample)).all():  # outliers thin out the even edges around the bulk
+            self.grid = Grid(torch.cat([self.grid.edges, sampled_grid(sample[is_in_bulk]).edges]).unique())
 
     def keys(self, rows: slice, columns: slice, rounding: int = 0) -> Tensor:
         right = self.features[columns]

@@ -1,4 +1,4 @@
-"""All pairs' scores as a weighted sample."""
+"""The scores of a band of pairs, as a weighted sample."""
 
 import math
 from typing import NamedTuple
@@ -8,13 +8,28 @@ from torch import Tensor
 
 from .._core.types import ProcessGroup
 from ..data.ranks import add_up
+from .fused import fused_counts
 from .grids import Grid
 from .protocols import Tiles
-from .walk import Block, walk
+from .walk import Band, Tile, walk
+
+# One histogram's bins stay in a CPU's cache, and all clusters' together within a few megabytes.
+_MAX_BINS, _MAX_BINS_IN_ALL = 2**16, 2**19
+_MAX_LANES = 8  # copies of a histogram that threads fill side by side
+
+
+class PairSet(NamedTuple):
+    """Pairs of one kind, over `M` ordered items."""
+
+    tiles: Tiles
+    band: Band
+    same: bool
+    weights: Tensor | None  # [M]: a pair weighs the product of its items'; None where all weigh 1
+    clusters: Tensor  # [M]
 
 
 class PairSample(NamedTuple):
-    """Weighted pair scores, all `[M]`: the filled bins of a histogram, or listed pairs."""
+    """Weighted pair scores, all `[S]`: the filled bins of a histogram, or listed pairs."""
 
     score: Tensor
     bound: Tensor  # never below a matching pair's score, and never above a non-matching pair's
@@ -25,85 +40,89 @@ class PairSample(NamedTuple):
 
 
 def bins_for(n_clusters: int) -> int:
-    """Bins a histogram, so that the clusters' together stay within a few megabytes."""
-    return min(2**16, 2**19 // n_clusters)
+    return min(_MAX_BINS, _MAX_BINS_IN_ALL // n_clusters)
 
 
 class Histogram:
-    """Weights by kind of pair, cluster and bin."""
+    """Weights by cluster and bin. In cluster `k`, bin `i` is cell number `k * len(grid) + i`."""
 
     def __init__(self, grid: Grid, n_clusters: int = 1) -> None:
         self.grid, self.n_clusters = grid, n_clusters
         # `scatter_add_` runs its rows in parallel, and unlike `bincount` never waits for the host.
-        lanes = 1 << (min(torch.get_num_threads(), 8).bit_length() - 1) if grid.edges.is_cpu else 1
-        self.counts = grid.edges.new_zeros(2, lanes, n_clusters * len(grid))
-        self._cells = grid.edges.new_empty(0, dtype=torch.long)
+        n_threads = min(torch.get_num_threads(), _MAX_LANES) if grid.edges.is_cpu else 1
+        n_lanes = 1 << (n_threads.bit_length() - 1)
+        self.counts = grid.edges.new_zeros(n_lanes, n_clusters * len(grid))
+        self._long_cells = grid.edges.new_empty(0, dtype=torch.long)
         self._one = grid.edges.new_ones(1, 1)
 
-    def add(self, bins: Tensor, same: bool, weights: Tensor | None) -> None:
-        """Count a tile's bins. In cluster `k`, bin `i` is number `k * len(grid) + i`."""
-        if len(self._cells) < bins.numel():
-            self._cells = self._cells.new_empty(bins.numel())
-        lanes = math.gcd(bins.numel(), self.counts.shape[1])
-        cells = self._cells[: bins.numel()].view_as(bins).copy_(bins).view(lanes, -1)
-        weights = self._one.expand_as(cells) if weights is None else weights.view(lanes, -1)
-        self.counts[int(same), :lanes].scatter_add_(1, cells, weights)
+    def add(self, cells: Tensor, weights: Tensor | None) -> None:
+        n_pairs = cells.numel()
+        if len(self._long_cells) < n_pairs:
+            self._long_cells = self._long_cells.new_empty(n_pairs)
+        n_lanes = math.gcd(n_pairs, len(self.counts))
+        cells = self._long_cells[:n_pairs].view_as(cells).copy_(cells).view(n_lanes, -1)
+        weights = self._one.expand_as(cells) if weights is None else weights.view(n_lanes, -1)
+        self.counts[:n_lanes].scatter_add_(1, cells, weights)
 
-    def filled(self, group: ProcessGroup | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each filled cell's kind, cluster, bin and weight, over all ranks."""
-        counts = add_up(self.counts.sum(1), group).view(2, self.n_clusters, -1)
-        same, cluster, position = counts.nonzero(as_tuple=True)
-        return same.bool(), cluster, position, counts[same, cluster, position]
-
-    def centres(self, bins: Tensor) -> Tensor:
-        edges = self.grid.edges
-        return (edges[(bins - 1).clamp(min=0)] + edges[bins.clamp(max=len(edges) - 1)]) / 2
-
-    def sample(self, tiles: Tiles, group: ProcessGroup | None) -> PairSample:
-        same, cluster, bins, weight = self.filled(group)
-        edges = self.grid.edges
-        infinity = edges.new_full((1,), math.inf)
-        ends = torch.cat([-infinity, edges, infinity])
-        bound = tiles.scores_of(ends[bins + 1], 1).where(same, tiles.scores_of(ends[bins], -1))
-        inner = (bins > 0) & (bins < len(edges))
-        return PairSample(tiles.scores_of(self.centres(bins)), bound, same, weight, cluster, inner)
+    def filled(self, group: ProcessGroup | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Each filled cell's cluster, bin and weight, over all ranks."""
+        counts = add_up(self.counts.sum(0), group).view(self.n_clusters, -1)
+        cluster, position = counts.nonzero(as_tuple=True)
+        return cluster, position, counts[cluster, position]
 
 
-def pair_weights(block: Block, item_weights: Tensor | None) -> Tensor | None:
+def bin_centres(grid: Grid, bins: Tensor) -> Tensor:
+    """The keys that stand for these bins. An open end bin is taken at its edge."""
+    return (grid.edges[(bins - 1).clamp(min=0)] + grid.edges[bins.clamp(max=len(grid.edges) - 1)]) / 2
+
+
+def pair_weights(tile: Tile, item_weights: Tensor | None) -> Tensor | None:
     """`[R, C]` in float64, or None where every pair counts once."""
     if item_weights is None:
-        return None if block.mask is None else block.mask.view(torch.uint8).double()
-    factors = item_weights[int(block.same)]
-    weights = factors[block.rows, None] * factors[block.columns]
-    return weights if block.mask is None else weights.mul_(block.mask.view(torch.uint8))
+        return None if tile.mask is None else tile.mask.view(torch.uint8).double()
+    weights = item_weights[tile.rows, None] * item_weights[tile.columns]
+    return weights if tile.mask is None else weights.mul_(tile.mask.view(torch.uint8))
 
 
-def all_pairs(
-    tiles: Tiles,
-    labels: Tensor,
-    clusters: Tensor,
-    n_clusters: int,
-    item_weights: Tensor | None,
-    group: ProcessGroup | None = None,
-) -> PairSample:
-    """The histogram of all ordered pairs, each filed under its first item's cluster.
+def sample_pairs(pairs: PairSet, n_clusters: int, group: ProcessGroup | None = None) -> PairSample:
+    """The histogram of the pairs in both orders, each filed under its first item's cluster.
 
     Args:
-        tiles: the scores of items that are sorted by class.
-        labels: their `[N]` classes.
-        clusters: their `[N]` clusters.
+        pairs: what to score.
         n_clusters: how many there are; 1 without clustering.
-        item_weights: `[2, N]` from `functional.reserves.item_weights`, or None to count pairs equally.
         group: a process group whose ranks share the tiles, or None.
     """
-    histogram = Histogram(tiles.grid, n_clusters)
-    starts = (clusters * len(tiles.grid)).int()
-    for block in walk(labels, group):
-        bins = tiles.grid.bins(tiles.keys(block.rows, block.columns, 1 if block.same else -1))
-        weights = pair_weights(block, item_weights)
-        if n_clusters > 1:
-            histogram.add(bins + starts[block.columns], block.same, weights)
-            bins += starts[block.rows, None]
-        histogram.add(bins, block.same, weights)
-    sample = histogram.sample(tiles, group)
-    return sample if n_clusters > 1 else sample._replace(weight=2 * sample.weight)
+    tiles, grid = pairs.tiles, pairs.tiles.grid
+    histogram = Histogram(grid, n_clusters)
+    first_cells = (pairs.clusters * len(grid)).int()
+    for tile in walk(pairs.band, group):
+        _count_tile(histogram, pairs, tile, first_cells)
+
+    cluster, bins, weight = histogram.filled(group)
+    infinity = grid.edges.new_full((1,), math.inf)
+    ends = torch.cat([-infinity, grid.edges, infinity])
+    bound = tiles.scores_of(ends[bins + 1], 1) if pairs.same else tiles.scores_of(ends[bins], -1)
+    return PairSample(
+        score=tiles.scores_of(bin_centres(grid, bins)),
+        bound=bound,
+        same=torch.full_like(bins, pairs.same, dtype=torch.bool),
+        weight=weight if n_clusters > 1 else 2 * weight,  # one table takes both orders in one count
+        table=cluster,
+        known=(bins > 0) & (bins < len(grid.edges)),
+    )
+
+
+def _count_tile(histogram: Histogram, pairs: PairSet, tile: Tile, first_cells: Tensor) -> None:
+    """Add one tile. `first_cells` is `[M]`: where each item's cluster starts in the histogram."""
+    rounding = 1 if pairs.same else -1
+    if tile.mask is None and pairs.weights is None and histogram.n_clusters == 1:
+        counts = fused_counts(pairs.tiles, tile.rows, tile.columns, rounding)
+        if counts is not None:
+            histogram.counts[0] += counts
+            return
+    keys = pairs.tiles.keys(tile.rows, tile.columns, rounding)
+    bins, weights = histogram.grid.bins(keys), pair_weights(tile, pairs.weights)
+    if histogram.n_clusters > 1:
+        histogram.add(bins + first_cells[tile.columns], weights)
+        bins += first_cells[tile.rows, None]
+    histogram.add(bins, weights)

@@ -1,118 +1,153 @@
-"""Count a decision rule's errors over all pairs, item by item."""
+"""Count a decision rule's errors over a band of pairs, item by item."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.grouping import sum_by
 from .._core.types import ProcessGroup
 from ..data.ranks import add_up
 from .grids import FloatGrid
-from .histogram import Histogram, pair_weights
-from .protocols import Tiles
-from .walk import Block, walk
+from .histogram import Histogram, PairSet, bin_centres, pair_weights
+from .walk import Tile, walk
 
-# Logits are binned evenly in the float32 octave [256, 512).
-_LOGIT_OFFSET = 384.0
+# Logits are binned evenly, by moving them to the middle of one float32 octave.
+_LOGIT_OCTAVE, _LOGIT_OFFSET, _LOGIT_BINS = (256, 512), 384.0, 2**18
+
+
+class LookUp(NamedTuple):
+    """Settles the pairs whose score alone does not decide them."""
+
+    limit: Tensor  # [K, K]: no pair is accepted above this score
+    sets_of: Callable[[Tensor, Tensor], Tensor]  # from two `[P]` positions to `[P, 2]` prediction sets
 
 
 class PairRule(NamedTuple):
-    """How a pair is judged, by the clusters of its deciding item and of the other; all `[K, K]`."""
+    """How a pair is judged. Tables are by the cluster of its deciding item, and of the other."""
 
-    accept: Tensor  # the set is {same} below this score
-    reject: Tensor  # and {different} above this one
-    slope: Tensor  # the logit is `intercept − slope * score`
-    intercept: Tensor
+    accept: Tensor  # [K, K]: the set is {same} below this score
+    reject: Tensor  # [K, K]: and {different} above this one
+    logits_of: Callable[[Tensor], Tensor]  # from `[S]` scores to each cluster's `[K, S]` logits
+    both_decide: bool  # whether the order of the items is of no account; the logit is then their mean
+    look_up: LookUp | None = None
 
 
 class Weighted(NamedTuple):
     values: Tensor
-    same: Tensor
     weights: Tensor
 
 
 class Tally(NamedTuple):
-    """What a report needs. `[2, ...]` fields hold non-matching pairs, then matching ones."""
+    """Weights of ordered pairs."""
 
     scores: Weighted
     logits: Weighted
-    undecided: float  # the weight of the sets that hold both labels
-    errors: Tensor  # [2, N]: the weight of the wrong pairs in which a row decides
-    totals: Tensor  # [2, N]: the weight of all pairs in which it decides
-    involved: Tensor  # [2, N]: `errors`, averaged with those in which it is the other item
+    right: float  # of the sets that hold only the true label
+    errors: Tensor  # [M]: of the wrong pairs in which an item decides
+    involved: Tensor  # [M]: `errors`, averaged with those in which it is the other item
 
 
-def tally_all_pairs(
-    tiles: Tiles,
-    labels: Tensor,
-    clusters: Tensor,
-    rule: PairRule,
-    item_weights: Tensor | None,
-    group: ProcessGroup | None = None,
-) -> Tally:
-    """Judge all ordered pairs. Arguments as for `histogram.all_pairs`."""
-    keyed = rule._replace(accept=tiles.keys_of(rule.accept, -1), reject=tiles.keys_of(rule.reject, 1))
-    clustered = len(rule.accept) > 1
+def tally_pairs(pairs: PairSet, rule: PairRule, group: ProcessGroup | None = None) -> Tally:
+    """Judge the pairs in both orders. The ranks of `group` share the tiles."""
+    tiles, grid = pairs.tiles, pairs.tiles.grid
     # A rule that reads the same both ways needs each tile only once.
-    symmetric = all(table.equal(table.T) for table in rule)
-    orders = [keyed] if symmetric else [keyed, PairRule(*(table.T for table in keyed))]
-    scores = Histogram(tiles.grid)
-    logits = Histogram(FloatGrid(256, 512, 2**18 if clustered else 1, labels.device))
-    sums = rule.accept.new_zeros(2, len(orders), 2, len(labels))  # kind, order, row or column, item
-    undecided = rule.accept.new_zeros(())
+    judges = [_Judge(pairs, rule, flipped) for flipped in ((False,) if rule.both_decide else (False, True))]
+    is_clustered = len(rule.accept) > 1
+    scores = Histogram(grid)
+    logits = _ClusteredLogits(pairs, rule) if is_clustered else None
 
-    for block in walk(labels, group):
-        keys = tiles.keys(block.rows, block.columns)
-        weights = pair_weights(block, item_weights)
-        for order, tables in enumerate(orders):
-            accept, reject, slope, intercept = (_lay_out(t.to(keys.dtype), block, clusters) for t in tables)
-            accepted = torch.lt(keys, accept, out=torch.empty_like(keys))
-            rejected = torch.gt(keys, reject, out=torch.empty_like(keys))
-            wrong, right = (rejected, accepted) if block.same else (accepted, rejected)
-            by_row, by_column = (_weigh(wrong, block, item_weights, dim) for dim in (1, 0))
-            sums[int(block.same), order, 0, block.rows] += by_row
-            sums[int(block.same), order, 1, block.columns] += by_column
-            undecided -= by_row.sum() + _weigh(right, block, item_weights, 1).sum()
-            if clustered:
-                shifted = (
-                    tiles.scores_of(keys).clamp(-1e30, 1e30).mul_(-slope).add_(intercept + _LOGIT_OFFSET)
-                )
-                logits.add(logits.grid.bins(shifted), block.same, weights)
-        scores.add(tiles.grid.bins(keys), block.same, weights)
+    for tile in walk(pairs.band, group):
+        keys = tiles.keys(tile.rows, tile.columns)
+        for judge in judges:
+            judge.add(tile, keys)
+        bins, weights = grid.bins(keys), pair_weights(tile, pairs.weights)
+        scores.add(bins, weights)
+        if logits is not None:
+            logits.add(tile, bins, weights)
 
-    sample = scores.sample(tiles, group)
-    by_score = Weighted(sample.score, sample.same, 2 * sample.weight)
-    by_logit = by_score._replace(values=rule.intercept[0, 0] - rule.slope[0, 0] * sample.score)
-    if clustered:
-        same, _, bins, weight = logits.filled(group)
-        by_logit = Weighted(logits.centres(bins) - _LOGIT_OFFSET, same, weight * 2 / len(orders))
-    sums, totals = add_up(sums, group), _totals(labels, item_weights)
-    both = float(totals.sum() + add_up(undecided, group) * 2 / len(orders))
+    _, bins, weight = scores.filled(group)
+    by_score = Weighted(tiles.scores_of(bin_centres(grid, bins)), 2 * weight)
+    if logits is None:
+        by_logit = by_score._replace(values=rule.logits_of(by_score.values)[0])
+    else:
+        by_logit = logits.weighted(group)
+    errors = add_up(torch.stack([judge.errors for judge in judges]), group)  # order, row or column, item
+    right = add_up(torch.stack([judge.right for judge in judges]), group)
     return Tally(
-        by_score, by_logit, max(0.0, both), sums[:, 0, 0] + sums[:, -1, 1], totals, sums.sum(2).mean(1)
+        by_score, by_logit, 2 * float(right.mean()), errors[0, 0] + errors[-1, 1], errors.sum(1).mean(0)
     )
 
 
-def _lay_out(table: Tensor, block: Block, clusters: Tensor) -> Tensor:
-    """A `[K, K]` table's entry for each pair of the block."""
-    if len(table) == 1:
-        return table[0, 0]
-    return table.index_select(1, clusters[block.columns]).index_select(0, clusters[block.rows])
+class _Judge:
+    """Judges tiles in one order: the row's item decides, or with `flipped` the column's."""
+
+    def __init__(self, pairs: PairSet, rule: PairRule, flipped: bool) -> None:
+        self.pairs, self.look_up, self.flipped = pairs, rule.look_up, flipped
+        self.accept = self._as_keys(rule.accept, rounding=-1)
+        self.reject = self._as_keys(rule.reject, rounding=1)
+        self.limit = self.accept if rule.look_up is None else self._as_keys(rule.look_up.limit, rounding=1)
+        self.errors = rule.accept.new_zeros(2, len(pairs.clusters))  # by row, and by column
+        self.right = rule.accept.new_zeros(())
+
+    def add(self, tile: Tile, keys: Tensor) -> None:
+        # Flags in the keys' dtype are much faster to sum than booleans.
+        accepted = torch.lt(keys, self._by_pair(self.accept, tile, keys), out=torch.empty_like(keys))
+        rejected = torch.gt(keys, self._by_pair(self.reject, tile, keys), out=torch.empty_like(keys))
+        if self.look_up is not None:
+            is_open = (keys <= self._by_pair(self.limit, tile, keys)) & (accepted == 0)
+            rows, columns = (is_open if tile.mask is None else is_open & tile.mask).nonzero(as_tuple=True)
+            if len(rows):
+                first, second = rows + tile.rows.start, columns + tile.columns.start
+                sets = self.look_up.sets_of(*((second, first) if self.flipped else (first, second)))
+                accepted[rows, columns], rejected[rows, columns] = (~sets).to(keys.dtype).T
+        wrong, right = (rejected, accepted) if self.pairs.same else (accepted, rejected)
+        self.errors[0, tile.rows] += self._weigh(wrong, tile, dim=1)
+        self.errors[1, tile.columns] += self._weigh(wrong, tile, dim=0)
+        self.right += self._weigh(right, tile, dim=1).sum()
+
+    def _as_keys(self, table: Tensor, rounding: int) -> Tensor:
+        return self.pairs.tiles.keys_of(table.T if self.flipped else table, rounding)
+
+    def _by_pair(self, table: Tensor, tile: Tile, keys: Tensor) -> Tensor:
+        """A `[K, K]` table's entry for each pair of the tile."""
+        table, clusters = table.to(keys.dtype), self.pairs.clusters
+        if len(table) == 1:
+            return table[0, 0]
+        return table.index_select(1, clusters[tile.columns]).index_select(0, clusters[tile.rows])
+
+    def _weigh(self, flags: Tensor, tile: Tile, dim: int) -> Tensor:
+        """The weight of the flagged pairs, summed over `dim`."""
+        flags = flags if tile.mask is None else flags * tile.mask.view(torch.uint8)
+        if self.pairs.weights is None:
+            return flags.sum(dim).double()
+        rows, columns = self.pairs.weights[tile.rows], self.pairs.weights[tile.columns]
+        summed, kept = (columns, rows) if dim == 1 else (rows[:, None], columns)
+        return (flags * summed.to(flags.dtype)).sum(dim) * kept
 
 
-def _weigh(flags: Tensor, block: Block, item_weights: Tensor | None, dim: int) -> Tensor:
-    """The weight of the flagged pairs, summed over `dim`."""
-    flags = flags if block.mask is None else flags * block.mask.view(torch.uint8)
-    if item_weights is None:
-        return flags.sum(dim).double()
-    rows, columns = (item_weights[int(block.same), part] for part in (block.rows, block.columns))
-    summed, kept = (columns, rows) if dim == 1 else (rows[:, None], columns)
-    return (flags * summed.to(flags.dtype)).sum(dim) * kept
+class _ClusteredLogits:
+    """The histogram of logits that depend on clusters, read off a table by cluster and score bin."""
 
+    def __init__(self, pairs: PairSet, rule: PairRule) -> None:
+        grid, device = pairs.tiles.grid, pairs.clusters.device
+        scores = pairs.tiles.scores_of(bin_centres(grid, torch.arange(len(grid), device=device)))
+        low, high = _LOGIT_OCTAVE
+        self.table = (rule.logits_of(scores) + _LOGIT_OFFSET).float().flatten()
+        self.first_cells = (pairs.clusters * len(grid)).int()
+        self.both_decide = rule.both_decide
+        self.histogram = Histogram(FloatGrid(low, high, _LOGIT_BINS, device))
 
-def _totals(labels: Tensor, item_weights: Tensor | None) -> Tensor:
-    ones = torch.ones_like(labels, dtype=torch.float64)
-    different, same = (ones, ones) if item_weights is None else item_weights
-    in_class = [sum_by(labels, factors, len(labels))[labels] for factors in (different, same)]
-    return torch.stack([different * (different.sum() - in_class[0]), same * (in_class[1] - same)])
+    def add(self, tile: Tile, bins: Tensor, weights: Tensor | None) -> None:
+        by_row = self._read(bins + self.first_cells[tile.rows, None])
+        by_column = self._read(bins + self.first_cells[tile.columns])
+        for logits in [by_row.lerp_(by_column, 0.5)] if self.both_decide else [by_row, by_column]:
+            self.histogram.add(self.histogram.grid.bins(logits), weights)
+
+    def weighted(self, group: ProcessGroup | None) -> Weighted:
+        _, bins, weight = self.histogram.filled(group)
+        logits = bin_centres(self.histogram.grid, bins) - _LOGIT_OFFSET
+        return Weighted(logits, 2 * weight if self.both_decide else weight)
+
+    def _read(self, cells: Tensor) -> Tensor:
+        return self.table.index_select(0, cells.flatten()).view(cells.shape)

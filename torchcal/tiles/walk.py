@@ -1,26 +1,61 @@
-"""The walk over the upper triangle of the pair matrix."""
+"""The walk over a band of the pair matrix, tile by tile."""
 
+import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .._core.chunks import free_bytes
+from .._core.grouping import running_sum, sum_by
 from .._core.progress import progress
 from .._core.types import ProcessGroup
 from ..data.ranks import place_of
 
 _CPU_TILE = 512, 1024
+# A GPU's tile is half a square whose side is a power of two within these, and leaves this much free
+# memory for each pair of that square.
+_GPU_SIDE_EXPONENTS, _FREE_BYTES_A_PAIR = (9, 13), 256
+# Ranks must agree on the strips, though their free memory differs.
 _SHARED_GPU_HEIGHT = 2048
+# A strip reaches its own height past the band. Down to this share of a tile, lower strips save more
+# products than their number costs.
+_LOWEST_STRIP = 3 / 8
+# Widths are multiples of this, since a product is slow the first time that it meets a shape.
+_WIDTH_STEP = 32
 
 
-class Block(NamedTuple):
-    """A rectangle's pairs of one kind. `mask` picks them out where it holds other pairs too."""
+class Band(NamedTuple):
+    """Pairs of `M` ordered items: item `i` is paired with those from `starts[i]` up to `stops[i]`.
+
+    Both rise with `i`, and `starts[i] > i`, so each pair is met once.
+    """
+
+    starts: Tensor
+    stops: Tensor
+    breaks: list[int]  # from 0 to M: positions that no pair reaches across
+
+    def n_pairs(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    def partner_weights(self, weights: Tensor) -> Tensor:
+        """`[M]`: the sum of `[M]` weights over each item's partners, earlier and later."""
+        before = pad(running_sum(weights), (1, 0))
+        later = before[self.stops] - before[self.starts]
+        n_ends = len(weights) + 1
+        changes = sum_by(self.starts, weights, n_ends) - sum_by(self.stops, weights, n_ends)
+        return later + running_sum(changes)[:-1]
+
+
+class Tile(NamedTuple):
+    """A rectangle of the pair matrix. `mask` picks out the band's pairs, where it holds others too."""
 
     rows: slice
     columns: slice
-    same: bool
     mask: Tensor | None
 
 
@@ -28,48 +63,49 @@ def tile_shape(device: torch.device) -> tuple[int, int]:
     """On a CPU a tile should stay in the cache; on a GPU it should outlast its kernels' launches."""
     if device.type != "cuda":
         return _CPU_TILE
-    free, _ = torch.cuda.mem_get_info(device)
-    side = 1 << min(13, max(9, (free // 256).bit_length() // 2))
+    smallest, largest = _GPU_SIDE_EXPONENTS
+    side = 1 << min(largest, max(smallest, (free_bytes(device) // _FREE_BYTES_A_PAIR).bit_length() // 2))
     return side // 2, side
 
 
-def walk(labels: Tensor, group: ProcessGroup | None = None) -> Iterator[Block]:
-    """Visit each unordered pair once. The ranks of a process group take turns at the strips of rows.
-
-    Args:
-        labels: `[N]` classes, sorted, so that matching pairs lie along the diagonal.
-        group: a `torch.distributed` process group, or None.
-    """
-    n = len(labels)
+def walk(band: Band, group: ProcessGroup | None = None) -> Iterator[Tile]:
+    """Cover the band with tiles. The ranks of a process group take turns at the strips of rows."""
+    device = band.starts.device
+    starts, stops = band.starts.numpy(force=True), band.stops.numpy(force=True)
     rank, n_ranks = place_of(group)
-    height, width = tile_shape(labels.device)
-    if n_ranks > 1 and labels.is_cuda:
-        height = _SHARED_GPU_HEIGHT  # ranks must agree on the strips, though their free memory differs
-    class_ends = torch.searchsorted(labels, labels, right=True).numpy(force=True)
+    height, width = tile_shape(device)
+    if n_ranks > 1 and device.type == "cuda":
+        height = _SHARED_GPU_HEIGHT
+    height = int(np.clip((stops - starts).mean(), math.ceil(_LOWEST_STRIP * height), height))
+
     # Strips get shorter, so turns go there and back: 0, 1, 1, 0.
-    tops = [
-        top for i, top in enumerate(range(0, n, height)) if rank in (i % (2 * n_ranks), ~i % (2 * n_ranks))
-    ]
-    with progress(sum(height * (n - top) for top in tops), "scoring pairs", rank == 0) as bar:
-        for top in tops:
-            rows = slice(top, min(top + height, n))
-            # Whole tiles from the right-hand end, so that few shapes ever occur.
-            starts = [top, *reversed(range(n - width, top, -width))] if n - top > width else [top]
-            for left, right in zip(starts, [*starts[1:], n], strict=True):
-                yield from _blocks(rows, slice(left, right), labels, class_ends)
-            bar.update(height * (n - top))
+    turns = (rank, 2 * n_ranks - 1 - rank)
+    strips = [rows for i, rows in enumerate(_strips(band.breaks, height)) if i % (2 * n_ranks) in turns]
+    sizes = [int((stops[rows] - starts[rows]).sum()) for rows in strips]
+    positions = torch.arange(len(starts), dtype=torch.int32, device=device)
+    first_partner, past_partners = band.starts.int()[:, None], band.stops.int()[:, None]
+    with progress(sum(sizes), "scoring pairs", rank == 0) as bar:
+        for rows, size in zip(strips, sizes, strict=True):
+            top, bottom = rows.start, rows.stop - 1
+            for columns in _spans(int(starts[top]), int(stops[bottom]), width) if size else ():
+                mask = None
+                if columns.start < starts[bottom]:
+                    mask = positions[columns] >= first_partner[rows]
+                if columns.stop > stops[top]:
+                    within = positions[columns] < past_partners[rows]
+                    mask = within if mask is None else mask.logical_and_(within)
+                yield Tile(rows, columns, mask)
+            bar.update(size)
 
 
-def _blocks(rows: slice, columns: slice, labels: Tensor, class_ends: np.ndarray) -> Iterator[Block]:
-    """Split a tile by kind. Only tiles that a class boundary crosses need masks."""
-    first_end, last_end = int(class_ends[rows.start]), int(class_ends[rows.stop - 1])
-    if columns.start >= last_end:
-        yield Block(rows, columns, False, None)
-        return
-    if columns.start >= rows.stop and columns.stop <= first_end:
-        yield Block(rows, columns, True, None)
-        return
-    if columns.stop > first_end:
-        yield Block(rows, columns, False, labels[rows, None] < labels[columns])
-    near = slice(columns.start, min(columns.stop, last_end))
-    yield Block(rows, near, True, (labels[rows, None] == labels[near]).triu_(rows.start - near.start + 1))
+def _strips(breaks: list[int], height: int) -> Iterator[slice]:
+    """Runs of rows that cross no break, as even as can be."""
+    for first, end in pairwise(breaks):
+        even_height = math.ceil((end - first) / math.ceil((end - first) / height))
+        yield from (slice(top, min(top + even_height, end)) for top in range(first, end, even_height))
+
+
+def _spans(left: int, right: int, width: int) -> Iterator[slice]:
+    """Runs of columns that cover `left` to `right`: whole tiles from the right-hand end, and the rest."""
+    left = max(0, left - (left - right) % min(_WIDTH_STEP, width))
+    return (slice(max(left, end - width), end) for end in range(right, left, -width))

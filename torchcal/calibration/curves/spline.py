@@ -41,7 +41,7 @@ class Spline:
 
         # The unknowns are the slope of `g` at each knot, and last the logit at the first knot.
         design = pad(_rise_by_knot(levels.score, knots) / -line.temperature, (0, 1), value=1.0)
-        changes = torch.eye(len(knots), len(knots) + 1).to(knots).diff(dim=0)
+        changes = pad(torch.ones_like(knots).diag().diff(dim=0), (0, 1))
         straight = pad(torch.ones_like(knots), (0, 1), value=line.bias - float(knots[0]) / line.temperature)
         lowest = pad(torch.full_like(knots, _LEAST_SLOPE), (0, 1), value=-math.inf)
         fit = _bounded_logistic(design, same, total, stiffness * changes.T @ changes, straight, lowest)

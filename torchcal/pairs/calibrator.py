@@ -1,0 +1,144 @@
+"""The steps from embedded data to a pair calibration."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._core.types import ProcessGroup
+from ..data.copies import is_first
+from ..data.samples import Items, JudgedPairs, Pairs, take, without_unlabelled
+from ..data.splits import draw_units
+from ..errors import warn
+from ..metrics.verification import looks_inverted
+from ..scores.custom import Custom, NetworkLogit
+from ..scores.fitting import Fitting
+from .cohort import Cohort
+from .head import PairHead
+from .items import Budget, check_kinds, evidence_of_items, grouping_of, readings_of
+from .layout import DIFFERENT
+from .listed import by_identity, by_item, check_both_kinds, evidence_of_list, independent, upright_levels
+from .odds import Odds, known_levels
+from .scope import Scope
+from .scoring import Scoring
+from .trials import Trials, find_trials
+
+_SET_ASIDE = 1 / 3  # for a fit, where `fit` was not called
+_FEW_CLASSES = 30  # under this many, the rates on other classes can be several times those promised
+_ITEMS_AN_INDEPENDENT_PAIR = 8  # matching pairs that share no item still share their class
+_LENGTH_SAMPLE = 256  # embeddings that show how long they usually are
+_SET_ASIDE_CONTEXT = " once a share is set aside for fit"
+
+
+@dataclass
+class Calibrator:
+    """Fills a pair wrapper's layers. Its owner makes each call atomic."""
+
+    scoring: Scoring
+    fitting: Fitting
+    head: PairHead
+    odds: Odds
+    cohort: Cohort
+    scope: Scope
+    budget: Budget
+    new_classes: bool | None
+    has_asked: bool = False
+
+    def from_items(self, items: Items, group: ProcessGroup | None) -> None:
+        items = without_unlabelled(items)
+        classes, grouping = grouping_of(items, bool(self.new_classes))
+        check_kinds(grouping)
+        self.scope.note_items(items.embeddings, classes, grouping)
+
+        if self._must_set_aside and grouping.bursts is not None and not self.new_classes:
+            drawn = draw_units(grouping.bursts, _SET_ASIDE)  # a burst's items are nearly copies
+            self.fitting.learn(take(items, drawn), group)
+            rest = take(items, ~drawn)
+            counted = is_first(self.fitting.originals(rest))
+        else:
+            rest, _, counted = self.fitting.unseen(items, group)
+        if rest is not items:
+            _, grouping = grouping_of(rest, bool(self.new_classes))
+            check_kinds(grouping, _SET_ASIDE_CONTEXT)
+
+        readings = readings_of(grouping, counted, self.budget, self.scoring)
+        evidence = evidence_of_items(rest.embeddings, readings, self.budget, self.scoring, group)
+        levels = known_levels(evidence.for_curve)
+        n_disjoint = evidence.n_independent / _ITEMS_AN_INDEPENDENT_PAIR
+        if isinstance(self.scoring.scorer, Custom) and looks_inverted(levels, n_disjoint, len(counted) / 2):
+            raise ValueError(
+                "the score looks inverted: matching pairs score higher than the others. Larger must mean "
+                "less alike, so negate a similarity"
+            )
+        self.odds.fit(evidence, levels)
+        self.head.adopt(evidence)
+        if self.budget.cohort:
+            self.cohort.adopt(rest.embeddings, [reading.layouts[DIFFERENT] for reading in readings])
+        self._ask_once(len(classes))
+
+    def from_list(self, pairs: Pairs | JudgedPairs, group: ProcessGroup | None) -> None:
+        if self.budget.cohort:
+            raise ValueError("cohort=True needs (x, labels): the reserve is measured against labelled items")
+        check_both_kinds(pairs.same)
+        trials = self.trials_of(pairs)
+        self.scope.note_list(
+            pairs[0], "pairs" if trials is None else "classes" if self.new_classes else "items"
+        )
+        pairs, trials, counted = self._unseen_pairs(pairs, trials, group)
+        check_both_kinds(pairs.same, _SET_ASIDE_CONTEXT)
+
+        if trials is None:
+            dependence = independent(pairs.same, counted)
+        else:
+            dependence = (by_identity if self.new_classes else by_item)(pairs.same, trials, counted)
+        score, sides = self.scoring.of_list(pairs)
+        score, scorer = score.double(), self.scoring.scorer
+        bound = scorer.bound(score, 2 * pairs.same.long() - 1, scorer.features(pairs[0][:_LENGTH_SAMPLE]))
+        centroids = self.scoring.clusters.centroids
+        evidence = evidence_of_list(score, bound, pairs.same, dependence, self.budget.rates, sides, centroids)
+        output = " or the network's output" if isinstance(scorer, NetworkLogit | Custom) else ""
+        self.odds.fit(evidence, upright_levels(evidence, f"the labels{output}"))
+        self.head.adopt(evidence)
+        if trials is not None:
+            self._ask_once(len(trials.identities.unique()))
+
+    def trials_of(self, pairs: Pairs | JudgedPairs) -> Trials | None:
+        """The items that a list reuses. Real copies are draws of their own, and tie no pairs together."""
+        if "sources" in pairs.columns:
+            raise ValueError("sources= needs (x, labels): in a list, leave out the pairs within one source")
+        trials = find_trials(pairs) if self.fitting.cautious or self.new_classes else None
+        if trials is None and self.new_classes:
+            raise ValueError(
+                "new_classes=True needs (x, labels), or a list that reuses its items: pairs that share "
+                "none do not say what their classes are"
+            )
+        return trials
+
+    @property
+    def _must_set_aside(self) -> bool:
+        return self.fitting.is_needed and not self.fitting.fitted
+
+    def _unseen_pairs(
+        self, pairs: Pairs | JudgedPairs, trials: Trials | None, group: ProcessGroup | None
+    ) -> tuple[Pairs | JudgedPairs, Trials | None, Tensor]:
+        """The pairs that may set thresholds, their items, and the rows that the cautious reading counts."""
+        counted = torch.ones_like(pairs.same)
+        if not self.fitting.is_needed or isinstance(pairs, JudgedPairs):
+            return pairs, trials, counted
+        if trials is None:
+            rest, _, counted = self.fitting.unseen(pairs, group)
+            return rest, None, counted
+        if self.fitting.fitted:
+            counted = ~self.fitting.has_seen(pairs)
+            return pairs, trials, counted
+        drawn, remaining = trials.split(_SET_ASIDE, by_identity=bool(self.new_classes))
+        self.fitting.learn(take(pairs, drawn), group)
+        return take(pairs, remaining), Trials(*(column[remaining] for column in trials)), counted[remaining]
+
+    def _ask_once(self, n_classes: int) -> None:
+        if self.new_classes is None and n_classes < _FEW_CLASSES and not self.has_asked:
+            warn(
+                f"the error rates hold for these {n_classes} classes only, and can be far off on others. "
+                "Pass new_classes=False if these are the classes in use, or new_classes=True if they are not"
+            )
+            self.has_asked = True

@@ -1,0 +1,88 @@
+"""The measured reserve: what a test pair's items could add to the table is looked up, not assumed.
+
+It concerns the label "different". All of it is arithmetic on the assumed rule's p-value,
+`(A + R) / (W + R)`; docs/guarantees.md has the proofs.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.grouping import sum_by
+from .layout import Layout
+
+_BELOW_ONE = 1 - 1e-12  # a score past all of the calibration's keeps its label under any rule
+
+
+class MeasuredRule(NamedTuple):
+    """One entry for each table of non-matching pairs, in float64."""
+
+    total: Tensor  # W
+    assumed: Tensor  # R, the reserve that is never exceeded
+    # Where a unit has several items, the rule is twice the mean of the p-values of all choices of one item
+    # a unit, and this bounds their denominators. It is 0 where each item is a unit.
+    divisor: Tensor
+
+    def p_values(self, assumed_p: Tensor, reserve: Tensor | float) -> Tensor:
+        """From the assumed rule's p-values and the measured reserves."""
+        as_extreme = (assumed_p * (self.total + self.assumed) - self.assumed).clamp(min=0)
+        exact = ((as_extreme + reserve) / (self.total + reserve)).minimum(assumed_p)
+        averaged = 2 * (as_extreme + reserve) / self.divisor
+        joined = averaged.where(averaged < self._switch, assumed_p.maximum(self._switch))
+        return exact.where(self.divisor == 0, joined.clamp(max=1)).where(assumed_p < 1, 1.0)
+
+    def deciding_levels(self, rate: float) -> tuple[Tensor, Tensor]:
+        """Two levels for the assumed p-value, between which a pair needs its look-up.
+
+        At or below the first, "different" is dropped whatever the reserve. Above the second it is kept.
+        """
+        is_exact = self.divisor == 0
+        allowance = (rate * self.total).where(is_exact, rate * self.divisor / 2)
+        loosest = ((allowance + self.assumed) / (self.total + self.assumed)).clamp(max=_BELOW_ONE)
+        rates = torch.full_like(self.total, rate)
+        is_averaged = ~is_exact & (rate < self._switch)
+        return rates.masked_fill(is_averaged, 0.0), loosest.where(is_exact | is_averaged, rates)
+
+    def floors(self) -> Tensor:
+        """The smallest rate at which any pair could be accepted."""
+        assumed_floor = self.assumed / (self.total + self.assumed)
+        return self.p_values(assumed_floor, reserve=2.0)
+
+    @property
+    def _switch(self) -> Tensor:
+        """Twice the assumed rule's floor. The averaged rule is the better below it, and accepts less."""
+        return 2 * self.assumed / (self.total + self.assumed)
+
+
+def measured_rule(layout: Layout, clusters: Tensor, n_clusters: int) -> MeasuredRule:
+    """The `[K]` rules for all non-matching pairs of a cohort. `clusters` is `[N]`, for all the data."""
+    cluster_of_item = clusters[layout.rows]
+    total, assumed = (
+        sum_by(cluster_of_item, layout.totals(), n_clusters),
+        layout.reserves(clusters, n_clusters),
+    )
+    if layout.weights is None:
+        return MeasuredRule(total, assumed, torch.zeros_like(total))
+    codes = layout.grouping.codes
+    # The fewest calibration units of other classes that a test unit can have.
+    others = layout.weights.sum().round()
+    if not layout.grouping.new_classes:
+        others = others - sum_by(codes, layout.weights, int(codes.max()) + 1).max().round()
+    if n_clusters == 1:
+        return MeasuredRule(total, assumed, total + 4 * others + 2)
+    in_cluster = sum_by(cluster_of_item, layout.weights, n_clusters)
+    return MeasuredRule(total, assumed, (others + 1) * (in_cluster - 1).clamp(min=1))
+
+
+def measured_reserve(near_first: Tensor, near_second: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """`[B]`: the weight of the test items' pairs that are as extreme as their own, in the first's table.
+
+    Args:
+        near_first: `[B, K]`: each cluster's weight of cohort items that are as near to the first item.
+        near_second: the same for the second item.
+        first: `[B]`, the first item's cluster.
+        second: `[B]`, the second item's.
+    """
+    as_second = (near_first + near_second).gather(1, first[:, None])[:, 0]
+    return near_first.sum(1) + 1 + as_second + (near_second.sum(1) + 1) * (first == second)

@@ -1,0 +1,104 @@
+"""Find the items that listed pairs share, and from the matching pairs their identities."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.grouping import permutation
+from .._core.sorting import argsort, sort
+from ..data.copies import find_originals
+from ..data.samples import JudgedPairs, Pairs
+
+# Rows that agree in this many coordinates, cut to bfloat16, are compared in full. They fill two int64.
+_SCREENED_COORDINATES = 8
+_MIXER = 0x2545F4914F6CDD1D  # any large odd number
+
+
+class Trials(NamedTuple):
+    """`[N, 2]` numbers below `2 N`, for the two places of each pair."""
+
+    items: Tensor
+    identities: Tensor  # items that matching pairs connect have one
+
+    def is_distinct(self) -> Tensor:
+        """`[N]`: true for the first of a pair's repeats, in either order, unless it holds one item twice."""
+        rows = torch.arange(len(self.items), device=self.items.device)
+        return (first_equal(pair_numbers(self.items)) == rows) & (self.items[:, 0] != self.items[:, 1])
+
+    def split(self, share: float, by_identity: bool) -> tuple[Tensor, Tensor]:
+        """Two `[N]` masks of pairs that have no item in common: among a `share` of the items, and the others.
+
+        Items are drawn pair by pair, so that a list with little reuse loses few pairs between the two.
+        """
+        units = self.identities if by_identity else self.items
+        turns = permutation(len(units), units.device)[:, None].expand_as(units)
+        first_turns = turns.new_full((units.numel(),), len(units))
+        first_turns.scatter_reduce_(0, units.flatten(), turns.flatten(), "amin")
+        used_turns = sort(first_turns[first_turns < len(units)])
+        is_drawn = first_turns[units] <= used_turns[int(share * len(used_turns))]
+        return is_drawn.all(1), ~is_drawn.any(1)
+
+
+def find_trials(pairs: Pairs | JudgedPairs) -> Trials | None:
+    """None where no item is used twice. Two places hold one item if their inputs or embeddings are equal."""
+    device, n_places = pairs.same.device, 2 * len(pairs.same)
+    places = torch.arange(n_places, device=device)
+    earlier = []  # for each place, one that holds the same item
+    hashes = torch.from_numpy(pairs.hashes).to(device).flatten()
+    if hashes.any():
+        earlier.append(first_equal(hashes).where(hashes != 0, places))
+    if isinstance(pairs, Pairs):
+        earlier.append(_equal_embeddings(pairs.first, pairs.second))
+    if all(links.equal(places) for links in earlier):
+        return None
+
+    items = components(n_places, places.repeat(len(earlier)), torch.cat(earlier)).view(-1, 2)
+    # What is listed as different from itself is no item, but a point on which several have collapsed.
+    collapsed = items[(items[:, 0] == items[:, 1]) & ~pairs.same, 0]
+    items = items.where(~torch.isin(items, collapsed), places.view(-1, 2))
+    if items.flatten().equal(places):
+        return None
+    return Trials(items, components(n_places, *items[pairs.same].T)[items])
+
+
+def pair_numbers(ends: Tensor) -> Tensor:
+    """`[N]` numbers that are equal where the rows of `[N, 2]` are, in either order."""
+    return ends.amin(1) * (int(ends.max()) + 1) + ends.amax(1)
+
+
+def first_equal(keys: Tensor) -> Tensor:
+    """`[N]`: the first position that holds each key."""
+    positions = torch.arange(len(keys), device=keys.device)
+    if sort(keys).diff().all():  # the usual case, which needs no order
+        return positions
+    order = argsort(keys)
+    _, run_of_key, lengths = keys[order].unique_consecutive(return_inverse=True, return_counts=True)
+    firsts = torch.full_like(lengths, len(keys)).scatter_reduce_(0, run_of_key, order, "amin")
+    return positions.scatter_(0, order, firsts[run_of_key])
+
+
+def components(n_nodes: int, first: Tensor, second: Tensor) -> Tensor:
+    """`[n_nodes]`: the lowest node that these edges connect each one to."""
+    roots = torch.arange(n_nodes, device=first.device)
+    while not roots[first].equal(roots[second]):
+        ends = torch.stack([roots[first], roots[second]])
+        roots = roots.scatter_reduce(0, ends.amax(0), ends.amin(0), "amin")
+        while not roots[roots].equal(roots):
+            roots = roots[roots]
+    return roots
+
+
+def _equal_embeddings(first: Tensor, second: Tensor) -> Tensor:
+    """`[2 N]`: for each place, the first with the same embedding, within rounding."""
+    screened = first.new_zeros(len(first), 2, _SCREENED_COORDINATES, dtype=torch.bfloat16)
+    for side, embeddings in enumerate((first, second)):
+        screened[:, side, : embeddings.shape[1]] = embeddings[:, :_SCREENED_COORDINATES]
+    low, high = screened.view(torch.int64).view(-1, 2).T
+    earlier = first_equal(low * _MIXER + high)
+    places = torch.arange(len(earlier), device=earlier.device)
+    if earlier.equal(places):
+        return places
+    (suspects,) = (earlier.bincount()[earlier] > 1).nonzero(as_tuple=True)
+    embeddings = first[suspects // 2].where(suspects[:, None] % 2 == 0, second[suspects // 2])
+    return places.scatter_(0, suspects, suspects[find_originals(embeddings)])
