@@ -136,7 +136,7 @@ def test_misuse_says_what_to_do(kind):
 )
 def test_coverage_holds_under_ties_and_collapse(kind, distort):
     parts = [(distort(x), labels) for x, labels in (SUPPORT, CALIBRATION, TEST)]
-    report = prepare(fresh(kind, copies="real"), *parts[:2]).evaluate(*parts[2])
+    report = prepare(fresh(kind), *parts[:2]).evaluate(*parts[2])
     assert report["coverage"] > 0.85 and all(map(math.isfinite, report.values()))
 
 
@@ -262,7 +262,9 @@ def test_every_report_has_the_shared_figures_and_a_plot(kind, tmp_path):
     assert "ece_torchmetrics" in str(report) and "exchangeable" in str(report)
     figure = report.plot()
     figure.savefig(tmp_path / "report.png")
-    assert [ax.get_title()[:5] for ax in figure.axes[:2]] == ["Befor", "After"]
+    assert [ax.get_title()[:5] for ax in figure.axes[:2]] == (
+        ["Norma", "Cover"] if kind == "transductive" else ["Befor", "After"]
+    )
 
 
 def test_the_reliability_diagram_shows_each_bin():

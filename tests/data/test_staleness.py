@@ -106,7 +106,7 @@ def test_a_score_module_and_a_classifiers_temperature_count():
 def test_a_trained_closure_counts_and_its_probes_are_never_saved():
     layer = nn.Linear(8, 8)
     model = CalibratedSiamese(lambda x: layer(x)).calibrate(*CALIBRATION)
-    assert not model.stale
+    assert not model.stale and not predict(model).prediction_set.all()
     assert not any(
         torch.isin(CALIBRATION[0][:4], value.float()).any() for value in model.state_dict().values()
     )

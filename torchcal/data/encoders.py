@@ -149,9 +149,9 @@ def as_batches(x1: Any, x2: Any) -> tuple[Any, Any]:
     """Both sides as batches. An item that lacks the other side's first dimension is a batch of one."""
     x1, x2 = as_input(x1), as_input(x2)
     if isinstance(x1, Tensor) and isinstance(x2, Tensor):
-        if x1.ndim and x1.shape == x2.shape[1:]:
+        if 0 < x1.ndim < x2.ndim and x1.shape == x2.shape[1:]:
             return x1[None], x2
-        if x2.ndim and x2.shape == x1.shape[1:]:
+        if 0 < x2.ndim < x1.ndim and x2.shape == x1.shape[1:]:
             return x1, x2[None]
     return x1, x2
 

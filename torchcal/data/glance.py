@@ -1,8 +1,10 @@
 """A look at a network that is quick enough for every prediction."""
 
+import inspect
 import operator
 from collections.abc import Iterable, Iterator
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 from weakref import WeakSet
@@ -26,9 +28,8 @@ class Glance:
     """
 
     def __init__(self, networks: Iterable[Any]) -> None:
-        modules = [
-            module for network in networks if isinstance(network, nn.Module) for module in network.modules()
-        ]
+        held = [value for network in networks for value in _held_by(network)]
+        modules = [module for value in held if isinstance(value, nn.Module) for module in value.modules()]
         # A scripted module keeps no plain dicts, and its weights cannot be replaced.
         scripted = [w for m in modules if isinstance(m, torch.jit.ScriptModule) for w in m.parameters()]
         modules = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
@@ -38,7 +39,7 @@ class Glance:
         self._registries = registries
         self._holders, self._keys = [holder for holder, _ in slots], [key for _, key in slots]
         self._values = [holder[key] for holder, key in slots]
-        weights = [value for value in (*self._values, *scripted) if isinstance(value, Tensor)]
+        weights = [value for value in (*self._values, *scripted, *held) if isinstance(value, Tensor)]
         self._counted = [
             weight for weight in weights if not weight.is_inference() and hasattr(weight, "_version")
         ]
@@ -71,6 +72,19 @@ class Glance:
     def _read_signs(self) -> tuple[Any, ...]:
         n_entries = sum(map(len, self._registries))
         return n_entries, list(map(_step_count, self._counted)), b"".join(self._windows)
+
+
+def _held_by(network: Any) -> list[Any]:
+    """A module itself, or what a function refers to."""
+    if isinstance(network, partial):
+        return [*_held_by(network.func), *network.args, *network.keywords.values()]
+    if inspect.ismethod(network):
+        return [network.__self__, *getattr(network.__self__, "__dict__", {}).values()]
+    if inspect.isfunction(network):
+        with suppress(ValueError):  # a closure whose variable is not assigned yet
+            names = inspect.getclosurevars(network)
+            return [*names.nonlocals.values(), *names.globals.values()]
+    return [network]
 
 
 def _float_settings(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:

@@ -36,13 +36,13 @@ class Staleness(Layer, saved_as="Staleness"):
     and runs the probes as often as its share of the time allows.
     """
 
-    remedy = "Call calibrate again"
     checksums: dict[str, list[list[int]]]  # by the name of each watched module
     sampled_checksums: list[int]  # in their place, in a state from version 1
     was_stale: bool  # when it was saved, for a wrapper that has no weights to check
     embedder: Embedder
     watched: dict[str, Any]
     _expected: list[tuple[Probe, Tensor]]  # each probe, and what it gave at calibration
+    _probed: set[bool]  # which of the embedder's probes were tried for that
     _glance: Glance | None
     _changed: set[str]  # as the last check found
 
@@ -58,30 +58,26 @@ class Staleness(Layer, saved_as="Staleness"):
 
     def record(self, encoder_is_unchanged: bool = False) -> None:
         """Take everything as it is now for what was calibrated."""
-        kept = (
-            {"encoder": self.checksums["encoder"]}
-            if encoder_is_unchanged and "encoder" in self.checksums
-            else {}
-        )
-        weights = {
-            name: weights_of(module) for name, module in self._modules_by_name().items() if name not in kept
-        }
-        checksums = {name: checksums_of(tensors.values()) for name, tensors in weights.items() if tensors}
-        self.checksums, self.sampled_checksums, self.was_stale = kept | checksums, [], False
-        if not (encoder_is_unchanged and len(self._expected) >= len(self.embedder.probes)):
-            self._expected = self._repeatable_outputs()
-            self._was_rounded = bool(self._expected) and is_rounded(
-                weights_of(self.embedder.encoder).values()
-            )
+        checksums = {}
+        for name, module in {"encoder": self.embedder.encoder, **self.watched}.items():
+            if name == "encoder" and encoder_is_unchanged and name in self.checksums:
+                checksums[name] = self.checksums[name]
+            elif weights := weights_of(module):
+                checksums[name] = checksums_of(weights.values())
+        self.checksums, self.sampled_checksums, self.was_stale = checksums, [], False
+
+        if not encoder_is_unchanged or self._probed != self.embedder.probes.keys():
+            self._expected, self._probed = self._repeatable_outputs(), set(self.embedder.probes)
+            self._was_rounded = self._is_rounded()
         self._changed, self._warned, self._credit = set(), False, math.inf
-        self._glance = Glance(self._modules_by_name().values())
+        self._glance = self._new_glance()
 
     def check(self) -> set[str]:
         """The names of the modules that have changed, by every test that there is."""
         changed = self._changed_weights()
         if "encoder" not in changed and not self._probes_match():
             changed.add("encoder")
-        self._changed, self._glance = changed, Glance(self._modules_by_name().values())
+        self._changed, self._glance = changed, self._new_glance()
         return changed
 
     def changes(self) -> set[str]:
@@ -104,22 +100,26 @@ class Staleness(Layer, saved_as="Staleness"):
         stale = len(self.changes()) > 0
         if stale and not self._warned and not torch.compiler.is_compiling():
             self._warned = True
-            warn(f"{_PROBLEM}, so every set holds every label. {self.remedy}")
+            warn(f"{_PROBLEM}, so every set holds every label. Call calibrate again")
         return stale
 
     def refuse(self, call: str, thorough: bool = False) -> None:
         """Raise if stale, for a call that returns only guaranteed things."""
         if self.check() if thorough else self.changes():
-            raise RuntimeError(f"{_PROBLEM}, so {call} can guarantee nothing. {self.remedy}")
+            raise RuntimeError(f"{_PROBLEM}, so {call} can guarantee nothing. Call calibrate again")
 
     def warn_if_stale(self) -> bool:
         if stale := bool(self.check()):
             self._warned = True
-            warn(f"{_PROBLEM}. {self.remedy}")
+            warn(f"{_PROBLEM}. Call calibrate again")
         return stale
 
-    def _modules_by_name(self) -> dict[str, Any]:
-        return {"encoder": self.embedder.encoder, **self.watched}
+    def _new_glance(self) -> Glance:
+        embedder = self.embedder
+        return Glance([embedder.encoder, embedder.embed, embedder.embed_query, *self.watched.values()])
+
+    def _is_rounded(self) -> bool:
+        return bool(self._expected) and is_rounded(weights_of(self.embedder.encoder).values())
 
     def _changed_weights(self) -> set[str]:
         changed = {
@@ -148,7 +148,7 @@ class Staleness(Layer, saved_as="Staleness"):
         start = time.perf_counter()
         outputs = [(probe.run(self.embedder), expected) for probe, expected in self._expected]
         matches = all(outputs_match(*pair, was_rounded=False) for pair in outputs)
-        if not matches and (self._was_rounded or is_rounded(weights_of(self.embedder.encoder).values())):
+        if not matches and (self._was_rounded or self._is_rounded()):
             matches = all(outputs_match(*pair, was_rounded=True) for pair in outputs)
         self._probing_time = time.perf_counter() - start
         return matches
@@ -158,7 +158,7 @@ class Staleness(Layer, saved_as="Staleness"):
         self._glance = None
 
     def _forget_memory(self) -> None:
-        self._expected = []
+        self._expected, self._probed = [], set()
         self._glance = None
         self._changed = set()
         self._was_rounded = self._warned = False
