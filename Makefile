@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test benchmarks
+.PHONY: demo test docs benchmarks gpu
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/quickstart.py
@@ -13,9 +13,17 @@ test: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/pytest
 
+docs: .venv/dev.installed
+	$(BIN)/mkdocs build
+
 benchmarks: .venv/dev.installed
 	$(INSTALL) --requirement benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# In your own environment, which must hold a CUDA build of torch and the dev extra.
+gpu:
+	$(PYTHON) -m pytest -k cuda
+	$(PYTHON) -m benchmarks --device cuda --markdown gpu.md $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -22,7 +22,8 @@ for _ in range(300):
     loss.backward()
     optimiser.step()
 
-model = torchcal.CalibratedSiamese(encoder, alpha=0.05).calibrate(images[calibration], labels[calibration])
+model = torchcal.CalibratedSiamese(encoder, alpha=0.05, new_classes=False)  # only these ten digits occur
+model.calibrate(images[calibration], labels[calibration])
 report = model.evaluate(images[test], labels[test])
 print(report)
 print(f"For 1% false matches, accept distances up to {model.threshold(false_match_rate=0.01):.3f}")

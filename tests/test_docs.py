@@ -41,7 +41,8 @@ def test_every_code_block_runs(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
@@ -52,7 +53,8 @@ def test_every_link_leads_somewhere(page):
 
 
 @pytest.mark.parametrize("name", ["quickstart", "lightning_loop"])
-def test_the_examples_calibrate(name, capsys):
+def test_the_examples_calibrate(name, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     report = dict(re.findall(r"^  (\w+) +([\d.e-]+)", capsys.readouterr().out, re.MULTILINE))
     assert float(report["ece"]) < 0.02 < 0.2 < float(report["ece_before"])

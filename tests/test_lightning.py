@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from torchcal import CalibrationWarning
+from torchcal import CalibratedJoin, CalibrationWarning
 from torchcal.data.samples import Items
 from torchcal.data.splits import split
 from torchcal.lightning import CalibrationCallback, load_calibration
@@ -178,3 +178,51 @@ def test_averaged_weights_are_calibrated_and_shipped(tmp_path):
     assert_close(predict(shipped), predict(by_hand("pairs", module)))
     with pytest.raises(RuntimeError, match="ahead of"):
         trainer(averaging(), callback).fit(module, val_dataloaders=VALIDATION)
+
+
+def named_loader(**columns):
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return torch.utils.data.DataLoader(rows, 64)
+
+
+def test_sources_groups_and_a_cohort_pass_through_the_callback(tmp_path):
+    (x, labels), sources = CALIBRATION, torch.arange(300) // 4
+    options = {"cohort": True, "false_match_rate": 1e-3, "miss_rate": 0.2}
+    module, saver = Module(), ModelCheckpoint(tmp_path)
+    model = fresh("pairs", module.encoder, unpack=dict, **options)
+    run = trainer(CalibrationCallback(model), saver)
+    module.validation_step = lambda *arguments: None
+    run.fit(module, val_dataloaders=named_loader(x=x, labels=labels, sources=sources, groups=labels % 2))
+    expected = fresh("pairs", module.encoder, **options).calibrate(x, labels, sources=sources)
+    shipped = load_calibration(fresh("pairs", make_encoder(5), **options), saver.best_model_path)
+    inputs = TEST[0][:150], TEST[0][150:]
+    assert_close([shipped.p_values(*inputs)], [expected.p_values(*inputs)])
+    assert "val/miss_rate_group_1" in run.callback_metrics
+
+
+def test_relevance_lists_pass_through_the_callback():
+    x, labels = CALIBRATION
+    relevant = [(SUPPORT[1] == label).nonzero()[:, 0] for label in labels]
+    module = Module()
+    module.validation_step = lambda *arguments: None
+    model = fresh("search", module.encoder, unpack=lambda batch: batch).enroll(SUPPORT[0])
+    run = trainer(CalibrationCallback(model))
+    run.fit(module, val_dataloaders=named_loader(x=x, relevant=relevant))
+    expected = fresh("search", module.encoder).enroll(SUPPORT[0]).calibrate(x, relevant=relevant)
+    assert_close(predict(model), predict(expected))
+    assert run.callback_metrics["val/coverage"] > 0.8
+
+
+def test_weight_averaging_takes_a_clustered_wrapper_as_a_child():
+    averaging = getattr(lightning.pytorch.callbacks, "WeightAveraging", None) or pytest.skip(
+        "needs Lightning 2.6"
+    )
+    module = Module(lambda encoder: fresh("clustered pairs", encoder))
+    trainer(CalibrationCallback(), averaging(), max_epochs=3).fit(module, val_dataloaders=VALIDATION)
+    assert not module.calibrated.stale
+    assert_close(predict(module.calibrated), predict(by_hand("clustered pairs", module)))
+
+
+def test_a_join_is_refused():
+    with pytest.raises(TypeError, match="judge"):
+        trainer(CalibrationCallback(CalibratedJoin())).validate(Module(), VALIDATION)

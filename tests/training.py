@@ -48,3 +48,10 @@ def trainer(*callbacks, package="lightning.pytorch", **options):
     saving = any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks)
     defaults = {"max_epochs": 2, "accelerator": "cpu", "enable_checkpointing": saving, **quiet}
     return import_module(package).Trainer(callbacks=list(callbacks), **defaults | options)
+
+
+class Tempered(Module):
+    """It trains the temperature with the network."""
+
+    def training_step(self, batch, index):
+        return self.calibrated.loss(*batch)

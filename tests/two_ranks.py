@@ -14,7 +14,7 @@ from torchcal.tiles import walk
 
 from .helpers import blobs
 from .saved_states import loud
-from .training import Module, loader, trainer
+from .training import Module, Tempered, loader, trainer
 from .wrappers import KINDS, fresh, make_encoder, prepare
 
 SUPPORT, CALIBRATION, TEST = (blobs(n, 6, seed=n) for n in (61, 301, 151))
@@ -74,6 +74,9 @@ def main():
         run = trainer(CalibrationCallback(dataloader=separate), strategy="ddp", devices=2)
         run.fit(module, val_dataloaders=loader(TEST if separate else CALIBRATION))
         results[name] = module.calibrated.state_dict(), run.callback_metrics["val/nll"]
+    module = Tempered(lambda encoder: fresh("pairs", encoder))
+    trainer(strategy="ddp", devices=2, limit_val_batches=0).fit(module)
+    results["trained temperature"] = module.calibrated.scaling.temperature.item()
     torch.save(results, Path(sys.argv[1]) / f"{rank}.pt")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from .metrics.report import Report
 from .state.format import State, below, outermost_paths
 from .state.migrations import current_records
 from .wrapper import Wrapper
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 __all__ = ["CalibrationCallback", "load_calibration"]
 
@@ -65,29 +68,37 @@ class CalibrationCallback(_Callback):
     def state_key(self) -> str:
         return f"{_STATE_KEY}{self.name}"
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if self._finds_model:
             wrappers = [module for module in pl_module.modules() if isinstance(module, Wrapper)]
             if len(wrappers) != 1:
                 raise ValueError(f"the module holds {len(wrappers)} torchcal wrappers, not one: pass model=")
             self.model = wrappers[0]
+        if not hasattr(self.model, "evaluate"):
+            raise TypeError(f"a {self.model.saved_as} is calibrated by a judge, not on validation batches")
         names = {module: name for name, module in pl_module.named_modules()}
-        own = self.model.named_modules()
-        self._module_names = {name: names[module] for name, module in own if module in names}
+        wrapped = self.model.named_modules()
+        self._module_names = {name: names[module] for name, module in wrapped if module in names}
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if any(parameter.requires_grad for parameter in self.model.parameters()):
             self.model.check_can_refresh()  # now, not after the first epoch
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self.model.follow_encoder()
 
-    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._batches.clear()
         self.model.follow_encoder()
 
     def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: "Trainer",
+        pl_module: "LightningModule",
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         if not trainer.sanity_checking:
             if not self._batches:
@@ -95,14 +106,14 @@ class CalibrationCallback(_Callback):
             with _isolate_rng():
                 self._batches[dataloader_idx] += self.model.read([batch])
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if not trainer.sanity_checking:
             self._finish(trainer, pl_module, "val", trainer.val_dataloaders)
 
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_end = on_validation_batch_end
 
-    def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_test_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._finish(trainer, pl_module, "test", trainer.test_dataloaders)
 
     def state_dict(self) -> dict[str, Any]:
@@ -117,7 +128,7 @@ class CalibrationCallback(_Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.model.load_state_dict(_without_encoder(state_dict), strict=False)
 
-    def _finish(self, trainer: Any, pl_module: Any, stage: str, loaders: Any) -> None:
+    def _finish(self, trainer: "Trainer", pl_module: "LightningModule", stage: str, loaders: Any) -> None:
         if self._batches and not weights_match(weights_of(self.model.encoder).values(), self._embedded_with):
             raise RuntimeError(
                 "the encoder's weights changed before the epoch could be calibrated: list "
@@ -165,14 +176,16 @@ class CalibrationCallback(_Callback):
                 with warnings.catch_warnings(action="ignore", category=CalibrationWarning):
                     # Half the data may be too little, but a question that is asked once must be seen.
                     warnings.filterwarnings("default", ".*Pass new_classes=False")
-                    model.calibrate(first, process_group=group)
+                    model.calibrate(_without_groups(first), process_group=group)
                     reports.append(model.evaluate(second, process_group=group))
-                model.calibrate(samples[0], process_group=group)
+                model.calibrate(_without_groups(samples[0]), process_group=group)
         elif model.stale or not model.calibrated:
             raise ValueError("there is no calibration for these weights: validate first, or pass dataloader=")
         return reports + [model.evaluate(sample, process_group=group) for sample in samples[len(reports) :]]
 
-    def _log(self, trainer: Any, pl_module: Any, report: Report, prefix: str, suffix: str) -> None:
+    def _log(
+        self, trainer: "Trainer", pl_module: "LightningModule", report: Report, prefix: str, suffix: str
+    ) -> None:
         pl_module.log_dict({prefix + name + suffix: value for name, value in report.items()}, sync_dist=True)
         if trainer.is_global_zero and find_spec("matplotlib"):
             for logger in trainer.loggers:
@@ -195,6 +208,13 @@ def _log_figure(logger: Any, report: Report, name: str, step: int) -> None:
     figure = report.plot()
     send(figure)
     pyplot.close(figure)
+
+
+def _without_groups(sample: AnySample) -> AnySample:
+    """Groups only break a report down."""
+    return sample._replace(
+        columns={name: column for name, column in sample.columns.items() if name != "groups"}
+    )
 
 
 def _without_encoder(state: Mapping[str, Any]) -> dict[str, Any]:

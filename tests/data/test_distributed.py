@@ -94,3 +94,7 @@ def test_a_sampler_of_whole_batches_loses_no_item(ranks):
 def test_ranks_share_one_fit(ranks):
     assert len(ranks[1]["learned"]["scorer.projection"])
     torch.testing.assert_close(ranks[0]["learned"], ranks[1]["learned"], atol=0, rtol=0)
+
+
+def test_ddp_trains_one_temperature(ranks):
+    assert ranks[0]["trained temperature"] == ranks[1]["trained temperature"] != 1

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from .._core.grouping import by_first_appearance, permutation
 from .copies import is_first, originals_of
-from .labels import number_labels
-from .samples import Items, Sample, take
+from .labels import NO_CLASS, number_labels, number_values
+from .samples import AnySample, Items, Sample, take
 
 
 def draw_units(units: Tensor, share: float) -> Tensor:
@@ -32,10 +32,25 @@ def set_aside(originals: Tensor, share: float) -> tuple[Tensor, Tensor]:
 
 
 def split(sample: Sample, share: float, by_class: bool = False) -> tuple[Sample, Sample]:
-    """A seeded `share` of the distinct items, or of whole classes, and the rest. Copies stay together."""
-    if by_class and isinstance(sample, Items) and sample.labels is not None:
-        units = number_labels(sample.labels, sample.embeddings.device)[1]
-    else:
-        units = originals_of(sample)
-    drawn = draw_units(units, share)
+    """A seeded `share` of the distinct items, or of whole classes, and the rest.
+
+    Copies stay together, and so do items with the same label and source.
+    """
+    drawn = draw_units(_units_of(sample, by_class), share)
     return take(sample, drawn), take(sample, ~drawn)
+
+
+def _units_of(sample: AnySample, by_class: bool) -> Tensor:
+    if (
+        not isinstance(sample, Items)
+        or sample.labels is None
+        or not (by_class or "sources" in sample.columns)
+    ):
+        return originals_of(sample)
+    device = sample.embeddings.device
+    codes = number_labels(sample.labels, device)[1]
+    if by_class:
+        return codes
+    names, sources = number_values(sample.columns["sources"], device)
+    bursts = (codes - NO_CLASS) * len(names) + sources
+    return bursts.where(sources != NO_CLASS, -1 - originals_of(sample))

@@ -153,7 +153,7 @@ class Layer(nn.Module):
             super()._apply(moved, recurse=False)
         if self._device.type == "meta" != device.type:  # the numbers are gone, until a state is loaded
             self._device = device
-            self._clear(*self._tensors, **self._defaults)
+            self._restore(self._defaults | {name: torch.empty(0, device=device) for name in self._tensors})
         elif device != self._device:
             self._device = device
             self._store(**{name: getattr(self, name) for name in self._tensors})
