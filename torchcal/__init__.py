@@ -6,21 +6,35 @@ from types import ModuleType
 from . import functional, metrics
 from .calibration.head import ConformalHead
 from .calibration.temperature import TemperatureScaling
-from .classes import *  # noqa: F403
+from .classes import CalibratedClassifier, ClassPrediction, TransductiveClassifier, TransductivePrediction
 from .errors import CalibrationWarning
-from .join import *  # noqa: F403
+from .join import CalibratedJoin, JoinResult, Judgements
 from .metrics.report import Report
-from .pairs import *  # noqa: F403
-from .search import *  # noqa: F403
+from .pairs import CalibratedScores, CalibratedSiamese, PairPrediction, PairReport
+from .search import CalibratedSearch, Identification, SearchResult
 from .state.layer import _unpickle  # noqa: F401  (pickles name it here)
 from .state.loading import load
 
 __version__ = "0.2.0"
 __all__ = [
+    "CalibratedClassifier",
+    "CalibratedJoin",
+    "CalibratedScores",
+    "CalibratedSearch",
+    "CalibratedSiamese",
     "CalibrationWarning",
+    "ClassPrediction",
     "ConformalHead",
+    "Identification",
+    "JoinResult",
+    "Judgements",
+    "PairPrediction",
+    "PairReport",
     "Report",
+    "SearchResult",
     "TemperatureScaling",
+    "TransductiveClassifier",
+    "TransductivePrediction",
     "functional",
     "load",
     "metrics",

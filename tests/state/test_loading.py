@@ -123,3 +123,8 @@ def test_a_state_from_before_a_setting_existed_loads():
     model._fix(added_later=3)
     model.load_state_dict(CASES["head"][1](CASES["head"][0]()).state_dict())
     assert model.calibrated
+
+
+def test_an_old_pickle_of_the_users_own_module_loads():
+    loaded = torchcal.load(VERSION_1 / "container.pt", weights_only=False)
+    assert_close(outputs_of(loaded["inner"][0]), read(VERSION_1 / "pairs_encoder.safetensors")[1])

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 import torch
+from torch import nn
 
 from .._core.types import Embed, Encoder, ScoreFunction, Unpack
 from .format import State, below, outermost_paths, read_header
@@ -53,13 +54,26 @@ def load(
         saved = torch.load(saved, map_location="cpu", weights_only=weights_only, **unpickling)
 
     if isinstance(saved, old_pickles.Relic):
-        pickled = {
-            name: value for name, value in old_pickles.arguments_of(saved).items() if value is not None
-        }
-        return _build(old_pickles.state_of(saved), pickled | arguments)
+        return _revive(saved, arguments)
     if isinstance(saved, Layer):
         return _build(saved.state_dict(), saved._unsaved_arguments() | arguments) if arguments else saved
+    if isinstance(saved, nn.Module):  # the user's own, with torchcal modules inside
+        return _revive_children(saved)
     return _build(_only_module(saved), arguments)
+
+
+def _revive(relic: old_pickles.Relic, arguments: dict[str, Any]) -> Layer:
+    pickled = {name: value for name, value in old_pickles.arguments_of(relic).items() if value is not None}
+    return _build(old_pickles.state_of(relic), pickled | arguments)
+
+
+def _revive_children(module: nn.Module) -> nn.Module:
+    for name, child in list(module.named_children()):
+        if isinstance(child, old_pickles.Relic):
+            module.add_module(name, _revive(child, {}))
+        else:
+            _revive_children(child)
+    return module
 
 
 def _only_module(saved: Any) -> State:
