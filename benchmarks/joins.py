@@ -140,6 +140,7 @@ def one_run(case: Case, seed: int) -> dict[str, float]:
     among_candidates = n_right / truth.sum()
     figures = {
         "precision": n_right / len(pairs),
+        "its estimate": report["estimated_precision"],
         "runs short": n_right < PRECISION * len(pairs) - 1e-9,
         "recall": n_right / case.n_matches,
         "among candidates": among_candidates,
@@ -216,7 +217,7 @@ def tables(folder: Path, n_runs: int = 50):
 
     def beside_bargain(name):
         theirs = [means(name)[f"BARGAIN {n}"] for n in BARGAIN_CUTS]
-        return columns(name, "precision", "runs short", "recall") | {
+        return columns(name, "precision", "its estimate", "runs short", "recall") | {
             "BARGAIN": theirs[0],
             "tuned": max(theirs),
         }

@@ -151,4 +151,6 @@ def test_a_changed_encoder_is_noticed_and_changes_no_pair():
     with pytest.warns(CalibrationWarning, match="stale.*call enroll"):
         assert join().pairs.equal(pairs)
     assert join().pairs.equal(pairs) and join.stale
+    with pytest.warns(CalibrationWarning, match="stale.*call enroll"):
+        assert torchcal.load(join.state_dict(), encoder).stale
     assert not join.enroll(X).stale

@@ -20,6 +20,8 @@ from .tables import Tables
 
 JoinScore = Literal["cosine", "euclidean", "dot", "normalized", "hamming"]
 
+_REMEDY = "Its pairs keep their precision. To start again with the new encoder, call enroll"
+
 
 class JoinResult(NamedTuple):
     """The matching pairs, most probable first.
@@ -102,6 +104,7 @@ class CalibratedJoin(Wrapper, saved_as="CalibratedJoin"):
         self.embedder.serve(self.scorer.name)
         self.tables = Tables(self.scorer, neighbours, index, search_parameters)
         self.inquiry = Inquiry(precision, delta, seed)
+        self.staleness.remedy = _REMEDY
         self._warned_of_staleness = False
         self._fix(score=self.scorer.name, precision=precision, delta=delta, neighbours=neighbours)
         self._fix(index=index, search_parameters=search_parameters, seed=seed)
@@ -263,7 +266,4 @@ class CalibratedJoin(Wrapper, saved_as="CalibratedJoin"):
         """The promise is about pairs and a judge, so a changed encoder takes nothing from it."""
         if not self._warned_of_staleness and self.staleness.changes():
             self._warned_of_staleness = True
-            warn(
-                "the join is stale: its encoder has changed, and it still uses the enrolled embeddings. "
-                "Its precision holds. To start again with the new encoder, call enroll"
-            )
+            warn(f"the join is stale: its encoder has changed since it embedded the items. {_REMEDY}")

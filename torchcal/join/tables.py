@@ -14,7 +14,7 @@ from .candidates import NeighbourTable
 # Unless the user sets their number, lists start short, and grow while they prove to be all matches.
 _FIRST_WIDTH, _GROWTH, _LAST_WIDTH = 10, 4, 160
 _MOST_GROWN_ENTRIES = 2**23
-# Work takes about 150 bytes for each entry of the table.
+# Work takes a few hundred bytes for each entry of the table.
 _MOST_ENTRIES = 2**26
 
 
