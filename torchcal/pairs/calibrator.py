@@ -1,6 +1,7 @@
 """The steps from embedded data to a pair calibration."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,10 @@ from ..scores.custom import Custom, NetworkLogit
 from ..scores.fitting import Fitting
 from .cohort import Cohort
 from .head import PairHead
-from .items import Budget, check_kinds, evidence_of_items, grouping_of, readings_of
-from .layout import DIFFERENT
+from .items import Budget, Reading, check_kinds, evidence_of_items, floors_of_items, grouping_of, readings_of
+from .layout import DIFFERENT, Grouping
 from .listed import by_identity, by_item, check_both_kinds, evidence_of_list, independent, upright_levels
+from .merging import FloorsOf, merge_clusters
 from .odds import Odds, known_levels
 from .scope import Scope
 from .scoring import Scoring
@@ -28,6 +30,15 @@ _FEW_CLASSES = 30  # under this many, the rates on other classes can be several 
 _ITEMS_AN_INDEPENDENT_PAIR = 8  # matching pairs that share no item still share their class
 _LENGTH_SAMPLE = 256  # embeddings that show how long they usually are
 _SET_ASIDE_CONTEXT = " once a share is set aside for fit"
+
+
+class _Chosen(NamedTuple):
+    """Items whose pairs are laid out, and not yet scored."""
+
+    items: Items
+    readings: list[Reading]
+    clusters: Tensor
+    floors_of: FloorsOf
 
 
 @dataclass
@@ -50,22 +61,22 @@ class Calibrator:
         check_kinds(grouping)
         self.scope.note_items(items.embeddings, classes, grouping)
 
-        if self._must_set_aside and grouping.bursts is not None and not self.new_classes:
-            drawn = draw_units(grouping.bursts, _SET_ASIDE)  # a burst's items are nearly copies
-            self.fitting.learn(take(items, drawn), group)
-            rest = take(items, ~drawn)
-            counted = is_first(self.fitting.originals(rest))
-        else:
-            rest, _, counted = self.fitting.unseen(items, group)
-        if rest is not items:
-            _, grouping = grouping_of(rest, bool(self.new_classes))
-            check_kinds(grouping, _SET_ASIDE_CONTEXT)
+        chosen = self._unseen_items(items, grouping, group)
+        centroids, rates = self.scoring.clusters.centroids, self.budget.rates
+        if chosen.items is items or self.scoring.scorer.needs_fit:
+            merged_into = merge_clusters(centroids, chosen.floors_of, rates)
+        else:  # a share went to find the clusters, and is free again if only one remains
+            everyone = self._choose(items, grouping, is_first(self.fitting.originals(items)))
+            merged_into = merge_clusters(centroids, chosen.floors_of, rates, everyone.floors_of)
+            chosen = everyone if len(merged_into.unique()) == 1 else chosen
+        embeddings, readings = chosen.items.embeddings, chosen.readings
+        evidence = evidence_of_items(embeddings, readings, chosen.clusters, merged_into, self.scoring, group)
 
-        readings = readings_of(grouping, counted, self.budget, self.scoring)
-        evidence = evidence_of_items(rest.embeddings, readings, self.budget, self.scoring, group)
         levels = known_levels(evidence.for_curve)
         n_disjoint = evidence.n_independent / _ITEMS_AN_INDEPENDENT_PAIR
-        if isinstance(self.scoring.scorer, Custom) and looks_inverted(levels, n_disjoint, len(counted) / 2):
+        if isinstance(self.scoring.scorer, Custom) and looks_inverted(
+            levels, n_disjoint, len(embeddings) / 2
+        ):
             raise ValueError(
                 "the score looks inverted: matching pairs score higher than the others. Larger must mean "
                 "less alike, so negate a similarity"
@@ -73,7 +84,7 @@ class Calibrator:
         self.odds.fit(evidence, levels)
         self.head.adopt(evidence)
         if self.budget.cohort:
-            self.cohort.adopt(rest.embeddings, [reading.layouts[DIFFERENT] for reading in readings])
+            self.cohort.adopt(embeddings, [reading.layouts[DIFFERENT] for reading in readings])
         self._ask_once(len(classes))
 
     def from_list(self, pairs: Pairs | JudgedPairs, group: ProcessGroup | None) -> None:
@@ -114,9 +125,25 @@ class Calibrator:
             )
         return trials
 
-    @property
-    def _must_set_aside(self) -> bool:
-        return self.fitting.is_needed and not self.fitting.fitted
+    def _unseen_items(self, items: Items, grouping: Grouping, group: ProcessGroup | None) -> _Chosen:
+        """The items that may set thresholds. Where `fit` was not called, the others make one."""
+        must_set_aside = self.fitting.is_needed and not self.fitting.fitted
+        if must_set_aside and grouping.bursts is not None and not self.new_classes:
+            drawn = draw_units(grouping.bursts, _SET_ASIDE)  # a burst's items are nearly copies
+            self.fitting.learn(take(items, drawn), group)
+            rest = take(items, ~drawn)
+            counted = is_first(self.fitting.originals(rest))
+        else:
+            rest, _, counted = self.fitting.unseen(items, group)
+        if rest is not items:
+            _, grouping = grouping_of(rest, grouping.new_classes)
+            check_kinds(grouping, _SET_ASIDE_CONTEXT)
+        return self._choose(rest, grouping, counted)
+
+    def _choose(self, items: Items, grouping: Grouping, counted: Tensor) -> _Chosen:
+        readings = readings_of(grouping, counted, self.budget, self.scoring)
+        clusters = self.scoring.clusters_of(items.embeddings)
+        return _Chosen(items, readings, clusters, floors_of_items(readings, clusters, self.budget))
 
     def _unseen_pairs(
         self, pairs: Pairs | JudgedPairs, trials: Trials | None, group: ProcessGroup | None

@@ -1,6 +1,6 @@
 """Calibrate and evaluate on the pairs of labelled items."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,11 +12,12 @@ from ..data.samples import Items, labels_of
 from ..scores.geometric import Geometric
 from ..tiles.histogram import PairSample, PairSet, bins_for, sample_pairs
 from ..tiles.protocols import Tiles
+from ..tiles.windows import tiles_for_band
 from .blocks import lay_out, lay_out_cohort, raised_cap
 from .evidence import Evidence, joined, layered
 from .layout import DIFFERENT, SAME, Grouping, Layout
 from .measured import measured_rule
-from .merging import merge_clusters
+from .merging import FloorsOf
 from .scoring import Scoring
 
 # A score that visits every coordinate of every pair costs about this many pairs by matrix product.
@@ -73,11 +74,17 @@ class PairSets:
 
     def of(self, layout: Layout, clusters: Tensor) -> PairSet:
         """`clusters` is `[N]`, for all the embeddings."""
+        scorer = self.scoring.scorer
+
+        def features_of(positions: Tensor | slice) -> Tensor:
+            return scorer.features(self.embeddings.index_select(0, layout.rows[positions]))
+
+        def plan_tiles(positions: Tensor) -> Tiles:
+            return scorer.tiles(features_of(positions), layout.grouping.codes[positions], self.max_bins)
+
         if self._last is None or not self._last[0].equal(layout.rows):
             self._last = None  # its memory first
-            scorer = self.scoring.scorer
-            features = scorer.features(self.embeddings.index_select(0, layout.rows))
-            self._last = layout.rows, scorer.tiles(features, layout.grouping.codes, self.max_bins)
+            self._last = layout.rows, tiles_for_band(layout.band, features_of, plan_tiles)
         return PairSet(self._last[1], layout.band, layout.kind == SAME, layout.weights, clusters[layout.rows])
 
 
@@ -110,17 +117,13 @@ def readings_of(grouping: Grouping, counted: Tensor, budget: Budget, scoring: Sc
 def evidence_of_items(
     embeddings: Tensor,
     readings: Sequence[Reading],
-    budget: Budget,
+    clusters: Tensor,
+    merged_into: Tensor,
     scoring: Scoring,
     group: ProcessGroup | None,
 ) -> Evidence:
-    n_tables = scoring.n_tables
-    clusters = scoring.clusters_of(embeddings)
-    merged_into = merge_clusters(
-        scoring.clusters.centroids, _floors(readings, clusters, budget), budget.rates
-    )
-    clusters = merged_into[clusters]
-
+    """Score the readings' pairs. `clusters` is `[N]`, before they are merged."""
+    n_tables, clusters = scoring.n_tables, merged_into[clusters]
     pair_sets = PairSets(scoring, embeddings, bins_for(n_tables))
     layers: list[PairSample] = []
     reserves = []
@@ -146,7 +149,7 @@ def evidence_of_items(
     )
 
 
-def _floors(readings: Sequence[Reading], clusters: Tensor, budget: Budget) -> Callable[[Tensor], Tensor]:
+def floors_of_items(readings: Sequence[Reading], clusters: Tensor, budget: Budget) -> FloorsOf:
     def floors_of(layout: Layout, merged_into: Tensor) -> Tensor:
         if budget.cohort and layout.kind == DIFFERENT:
             return measured_rule(layout, merged_into[clusters], len(merged_into)).floors()

@@ -9,23 +9,30 @@ from torch import Tensor
 # reserve may take at most this share of the rate.
 _RESERVE_SHARE = 0.5
 
+FloorsOf = Callable[[Tensor], Tensor]
+"""From `[K]` merged clusters to the `[K, 2]` smallest rates that they could back."""
+
 
 def merge_clusters(
-    centroids: Tensor, floors_of: Callable[[Tensor], Tensor], rates: tuple[float, float]
+    centroids: Tensor,
+    floors_of: FloorsOf,
+    rates: tuple[float, float],
+    pooled_floors_of: FloorsOf | None = None,
 ) -> Tensor:
     """`[K]`: the cluster that each one becomes part of, which is itself if it remains.
 
     Args:
         centroids: `[K, F]`; empty without clustering, which counts as one cluster.
-        floors_of: from such a `[K]` result to the `[K, 2]` smallest rates that its clusters could back.
+        floors_of: by the calibration data.
         rates: the false match rate and the miss rate.
+        pooled_floors_of: by more data, if a single cluster could use more.
     """
     numbers = torch.arange(max(1, len(centroids)), device=centroids.device)
     if len(numbers) == 1:
         return numbers
     targets = centroids.new_tensor(rates)
     # Merging cannot help with a rate that all the data together does not back.
-    is_reachable = floors_of(torch.zeros_like(numbers))[0] <= targets
+    is_reachable = (pooled_floors_of or floors_of)(torch.zeros_like(numbers))[0] <= targets
     distances = torch.cdist(centroids, centroids).cpu()
     merged_into = numbers.cpu()
     while len(remaining := merged_into.unique()) > 1:

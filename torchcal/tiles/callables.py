@@ -1,7 +1,9 @@
 """Tiles for a score of unknown form, which has to be called on every pair."""
 
+import copy
 import math
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -32,6 +34,11 @@ class CallableTiles:
         self.grid = sampled_grid(sample)
         if not (is_in_bulk := is_typical(sample)).all():  # outliers thin out the even edges around the bulk
             self.grid = Grid(torch.cat([self.grid.edges, sampled_grid(sample[is_in_bulk]).edges]).unique())
+
+    def over(self, features: Tensor) -> Self:
+        tiles = copy.copy(self)
+        tiles.features = features
+        return tiles
 
     def keys(self, rows: slice, columns: slice, rounding: int = 0) -> Tensor:
         right = self.features[columns]

@@ -27,9 +27,22 @@ class ProductPlan(NamedTuple):
     floor: float
     highest_key: float | None  # of all pairs but outliers'; None where bins must come from a sample
     dtype: torch.dtype
-    terms: Tensor  # [N]: what each item adds to a key by itself
     usual_allowance: float  # for one item's rounding; it goes on the bins' edges, where it biases no fit
-    excess_allowances: Tensor  # [N]: beyond the usual
+
+    def terms(self, radii: Tensor, offsets: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """What each item adds to a key by itself, and the allowance for its rounding; both `[N]`.
+
+        Args:
+            radii: the squared lengths of the centred vectors, in float64.
+            offsets: the items' own, if any.
+            dtype: of the vectors.
+        """
+        energies = radii if offsets is None else radii + offsets
+        terms = (energies - self.origin / 2) / self.unit + self.floor / 2
+        product_errors = rounding_bound(len(self.centre), self.dtype) * (radii / self.unit + terms.abs())
+        # An encoder can give a duplicate different last bits.
+        encoder_errors = encoder_noise(dtype) * (radii + self.centre.double().square().sum()) / self.unit
+        return terms, product_errors + encoder_errors
 
 
 def plan_products(vectors: Tensor, offsets: Tensor | None, codes: Tensor) -> ProductPlan:
@@ -53,17 +66,10 @@ def plan_products(vectors: Tensor, offsets: Tensor | None, codes: Tensor) -> Pro
     float32_error = rounding_bound(vectors.shape[1], torch.float32) * float(bulk_of(radii)[1]) / unit
     needs_float64 = is_lopsided or spread < _RESOLUTION * float32_error or radii.max() > LARGEST_KEY * unit
     dtype = torch.float64 if needs_float64 else torch.float32
-    if needs_float64 and vectors.dtype != dtype:
-        radii = by_rows(lambda chunk: squared_norms(chunk.double() - centre), vectors)
-
-    terms = (radii + offsets - origin / 2) / unit + floor / 2
-    product_errors = rounding_bound(vectors.shape[1], dtype) * (radii / unit + terms.abs())
-    # An encoder can give a duplicate different last bits.
-    encoder_errors = encoder_noise(vectors.dtype) * (radii + centre.double().square().sum()) / unit
-    allowances = product_errors + encoder_errors
+    plan = ProductPlan(centre, unit, origin, floor, highest_key, dtype, usual_allowance=0.0)
+    _, allowances = plan.terms(radii, offsets, vectors.dtype)
     usual = min(float(allowances.max()), _USUAL_ALLOWANCE * float(allowances.median()))
-    excess = (allowances - usual).clamp(min=0)
-    return ProductPlan(centre, unit, origin, floor, highest_key, dtype, terms, usual, excess)
+    return plan._replace(usual_allowance=usual)
 
 
 def _typical(sizes: Tensor) -> float:

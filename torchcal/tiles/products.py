@@ -1,12 +1,14 @@
 """Turn a rectangle of pairs into keys: numbers in the order of their scores, made to be binned."""
 
+import copy
 import math
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from .._core.chunks import rows_per_chunk
-from .._core.precision import inner_products, rounding_bound, widen
+from .._core.precision import inner_products, rounding_bound, squared_norms, widen
 from .grids import FloatGrid, Grid, sampled_grid
 from .plan import LARGEST_KEY, ProductPlan, plan_products
 from .protocols import Geometry
@@ -25,14 +27,14 @@ class ProductTiles:
     def __init__(self, geometry: Geometry, features: Tensor, codes: Tensor, max_bins: int) -> None:
         vectors, offsets = geometry.split(features)
         self.geometry = geometry
-        self.plan = plan = plan_products(vectors, offsets, codes)
-        self.operand = _operand(vectors, plan)
-        self.terms = {
-            rounding: (plan.terms + rounding * plan.excess_allowances).to(plan.dtype)
-            for rounding in (-1, 0, 1)
-        }
-        self._strip: tuple[slice, int, Tensor] | None = None
+        self.plan = plan_products(vectors, offsets, codes)
+        self._hold(vectors, offsets)
         self.grid = self._choose_grid(max_bins)
+
+    def over(self, features: Tensor) -> Self:
+        tiles = copy.copy(self)
+        tiles._hold(*self.geometry.split(features))
+        return tiles
 
     def keys(self, rows: slice, columns: slice, rounding: int = 0) -> Tensor:
         return inner_products(*self.factors(rows, columns, rounding))
@@ -61,6 +63,16 @@ class ProductTiles:
         tolerance = rounding_bound(self.operand.shape[1] - 2, plan.dtype)
         return widen(keys + rounding * tolerance, rounding)
 
+    def _hold(self, vectors: Tensor, offsets: Tensor | None) -> None:
+        self.operand, radii = _operand(vectors, self.plan)
+        if self.plan.dtype != torch.float64 and radii.max() > LARGEST_KEY * self.plan.unit:
+            self.plan = self.plan._replace(dtype=torch.float64)  # for an outlier that the plan never saw
+            self.operand, radii = _operand(vectors, self.plan)
+        terms, allowances = self.plan.terms(radii, offsets, vectors.dtype)
+        excess = (allowances - self.plan.usual_allowance).clamp(min=0)
+        self.terms = {rounding: (terms + rounding * excess).to(self.plan.dtype) for rounding in (-1, 0, 1)}
+        self._strip: tuple[slice, int, Tensor] | None = None
+
     def _choose_grid(self, max_bins: int) -> Grid:
         plan = self.plan
         if plan.highest_key is None:
@@ -71,11 +83,16 @@ class ProductTiles:
         return FloatGrid(low, high, max_bins, self.operand.device)
 
 
-def _operand(vectors: Tensor, plan: ProductPlan) -> Tensor:
-    """`[N, D + 2]`: the centred and scaled vectors, and two columns of ones."""
-    operand = vectors.new_ones(len(vectors), vectors.shape[1] + 2, dtype=plan.dtype)
+def _operand(vectors: Tensor, plan: ProductPlan) -> tuple[Tensor, Tensor]:
+    """`[N, D + 2]` centred and scaled vectors with two columns of ones, and the `[N]` squared radii."""
+    operand = vectors.new_empty(len(vectors), vectors.shape[1] + 2, dtype=plan.dtype)
+    operand[:, -2:] = 1
+    radii = vectors.new_empty(len(vectors), dtype=torch.float64)
     precise = torch.promote_types(plan.dtype, vectors.dtype)
     size = rows_per_chunk(vectors.shape[1], vectors.device)
-    for target, chunk in zip(operand.split(size), vectors.split(size), strict=True):
-        target[:, :-2] = (chunk.to(precise) - plan.centre) / math.sqrt(plan.unit)
-    return operand
+    for start in range(0, len(vectors), size):
+        rows = slice(start, start + size)
+        centred = vectors[rows].to(precise) - plan.centre
+        radii[rows] = squared_norms(centred)
+        operand[rows, :-2] = centred.div_(math.sqrt(plan.unit))
+    return operand, radii

@@ -13,6 +13,9 @@ class Tiles(Protocol):
     def keys(self, rows: slice, columns: slice, rounding: int = 0) -> Tensor:
         """`[R, C]`. See `scores_of` for `rounding`."""
 
+    def over(self, features: Tensor) -> "Tiles":
+        """The tiles of other items, with the same keys and the same grid."""
+
     def scores_of(self, keys: Tensor, rounding: int = 0) -> Tensor:
         """With `rounding` +1 (or −1) both here and in `keys`, never below (above) the exact scores."""
 
