@@ -71,3 +71,15 @@ def test_updates_reach_a_compiled_classifier_without_compiling_again():
     for x, labels in zip(TEST[0].split(20), TEST[1].split(20), strict=True):
         assert_close(compiled(x), model(x))
         model.update(x + 1, labels)
+
+
+def test_isotonic_steps_and_a_single_rate_reach_onnx(tmp_path):
+    model = prepare(fresh("clustered pairs", curve="isotonic", false_match_rate=0.3))
+    small, (x1, x2) = (tuple(x.clone() for x in inputs_for(model, TEST[0][:n])) for n in (10, 300))
+    torch.onnx.export(
+        model.eval(), small, tmp_path / "steps.onnx", dynamic_shapes=dynamic(small), verbose=False
+    )
+    outputs = onnxruntime.InferenceSession(tmp_path / "steps.onnx").run(
+        None, {"x1": x1.numpy(), "x2": x2.numpy()}
+    )
+    assert_close(map(torch.from_numpy, outputs), model(x1, x2), atol=1e-5)

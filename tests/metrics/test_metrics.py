@@ -6,6 +6,8 @@ import torch
 import torchmetrics.functional.classification as theirs
 from scipy.stats import binomtest
 from sklearn import metrics as reference
+from sklearn.isotonic import IsotonicRegression
+from sklearn.metrics import roc_curve
 
 from torchcal import CalibrationWarning, metrics
 from torchcal.metrics.intervals import identity_interval, wilson_interval
@@ -139,3 +141,31 @@ def test_wilson_equals_scipy():
 def test_with_no_errors_the_interval_counts_independent_units(identities_per_pair, units):
     interval = identity_interval(torch.zeros(50), torch.full((50,), 1e6), identities_per_pair)
     assert interval == pytest.approx(tuple(binomtest(0, units).proportion_ci(method="wilson")))
+
+
+def test_minimum_cllr_and_detection_cost_equal_their_definitions(device):
+    same = torch.rand(600) < 0.3
+    ratios, weights = (2 * same + torch.randn(600)).round(decimals=1).double(), torch.rand(600).double()
+    even = weights / torch.where(same, weights[same].sum(), weights[~same].sum())
+    best = torch.tensor(IsotonicRegression().fit_transform(ratios, same, sample_weight=even)).logit()
+    options = {"higher": "alike", "weights": weights}
+    assert metrics.minimum_cllr(ratios.to(device), same, **options) == pytest.approx(
+        metrics.cllr(best, same, weights=weights)
+    )
+
+    false_matches, found, _ = roc_curve(same, ratios, sample_weight=weights)
+    expected = (10 * 0.05 * (1 - found) + 0.95 * false_matches).min() / (10 * 0.05)
+    assert metrics.minimum_detection_cost(
+        ratios.to(device), same, 0.05, miss_cost=10, **options
+    ) == pytest.approx(expected)
+    for measure in (metrics.minimum_cllr, metrics.minimum_detection_cost):
+        with pytest.raises(ValueError, match='pass higher="alike"'):
+            measure(ratios, same)
+
+
+def test_the_top_error_is_the_equal_mass_error_of_the_most_probable():
+    probabilities = torch.rand(2000) ** 4
+    same = torch.rand(2000) < probabilities / 2
+    top = probabilities.topk(int(same.sum())).indices
+    expected = metrics.expected_calibration_error(probabilities[top], same[top], binning="mass")
+    assert metrics.top_calibration_error(probabilities, same) == pytest.approx(expected)

@@ -314,3 +314,38 @@ def test_a_report_does_not_depend_on_the_scale_and_absurd_ones_are_refused():
     assert dict(scaled) == pytest.approx(dict(plain), abs=1e-3)
     with pytest.raises(ValueError, match="rescale"):
         CalibratedSiamese().calibrate(1e-24 * X, LABELS)
+
+
+@pytest.mark.parametrize("rate", ["miss_rate", "false_match_rate"])
+def test_a_single_rate_decides_by_its_own_threshold(rate, device):
+    model = CalibratedSiamese(**{rate: 0.05}).to(device).calibrate(*blobs(900, noise=0.4))
+    x1, x2, _ = every_pair(*blobs(100, noise=0.4, seed=1))
+    prediction = model(x1, x2)
+    assert prediction.match.equal(prediction.score <= model.threshold(**{rate: 0.05}))
+    assert not prediction.match.equal(prediction.probability > 0.5)
+
+
+@pytest.mark.parametrize(
+    ("score", "encoder", "similarity"),
+    [
+        ("cosine", None, torch.cosine_similarity),
+        ("dot", None, lambda a, b: (a * b).sum(1)),
+        ("logit", Judge(nn.Identity()), lambda a, b: Judge(nn.Identity())(a, b)[:, 0]),
+        ("probability", Judge(nn.Sigmoid()), lambda a, b: Judge(nn.Sigmoid())(a, b)[:, 0]),
+    ],
+)
+def test_a_similarity_threshold_accepts_the_same_pairs(score, encoder, similarity):
+    model = CalibratedSiamese(encoder, score=score).calibrate(X1, X2, SAME)
+    for rate in ({"miss_rate": 0.1}, {"false_match_rate": 0.1}):
+        accepted = similarity(X1, X2) >= model.threshold(**rate, similarity=True)
+        assert accepted.equal(model(X1, X2).score <= model.threshold(**rate))
+    with pytest.raises(ValueError, match="no similarity"):
+        CalibratedSiamese().calibrate(X1, X2, SAME).threshold(miss_rate=0.1, similarity=True)
+
+
+def test_p_values_build_no_graph():
+    encoder, modes = nn.Linear(8, 8), []
+    model = CalibratedSiamese(encoder).calibrate(X, LABELS)
+    encoder.register_forward_hook(lambda *_: modes.append(torch.is_grad_enabled()))
+    model.p_values(X1, X2)
+    assert modes and not any(modes)

@@ -103,7 +103,7 @@ class Calibrator:
         else:
             dependence = (by_identity if self.new_classes else by_item)(pairs.same, trials, counted)
         score, sides = self.scoring.of_list(pairs)
-        score, scorer = score.double(), self.scoring.scorer
+        scorer = self.scoring.scorer
         bound = scorer.bound(score, 2 * pairs.same.long() - 1, scorer.features(pairs[0][:_LENGTH_SAMPLE]))
         centroids = self.scoring.clusters.centroids
         evidence = evidence_of_list(score, bound, pairs.same, dependence, self.budget.rates, sides, centroids)

@@ -106,15 +106,15 @@ def evidence_of_list(
     """Each pair is filed under the cluster of each side that decides, in a layer for that side.
 
     Args:
-        score: `[N]`, in float64.
-        bound: the same, moved past its rounding: up for matching pairs, and down for the others.
+        score: `[N]`.
+        bound: the same in float64, moved past its rounding: up for matching pairs, and down for the others.
         same: `[N]`.
         dependence: what the pairs are worth.
         rates: what the clusters should back.
         sides: the `[N]` clusters of each side that decides; none without clustering.
         centroids: the clusters' own.
     """
-    reserves = score.new_tensor(dependence.reserves)
+    reserves = bound.new_tensor(dependence.reserves)
 
     def floors_of(merged_into: Tensor) -> Tensor:
         cells = [2 * merged_into[clusters] + same for clusters in sides]

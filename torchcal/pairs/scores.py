@@ -99,7 +99,7 @@ class CalibratedScores(Layer, saved_as="CalibratedScores"):
             score, flags, numbers = self._read(scores, same, queries)
             dependence = independent(flags) if numbers is None else by_query(flags, numbers)
             bound = widen(score, 2 * flags.long() - 1)
-            evidence = evidence_of_list(score.double(), bound, flags, dependence, self._policy.rates)
+            evidence = evidence_of_list(score, bound, flags, dependence, self._policy.rates)
             self.odds.fit(evidence, upright_levels(evidence, f'higher="{self.higher}" or the labels'))
             self.head.adopt(evidence)
             self.scope.note_list(score, "pairs" if numbers is None else "queries")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._core.grouping import permutation
 from .._core.sorting import argsort, sort
@@ -70,10 +71,11 @@ def pair_numbers(ends: Tensor) -> Tensor:
 def first_equal(keys: Tensor) -> Tensor:
     """`[N]`: the first position that holds each key."""
     positions = torch.arange(len(keys), device=keys.device)
-    if sort(keys).diff().all():  # the usual case, which needs no order
-        return positions
     order = argsort(keys)
-    _, run_of_key, lengths = keys[order].unique_consecutive(return_inverse=True, return_counts=True)
+    ordered = keys.index_select(0, order)
+    if ordered.diff().all():
+        return positions
+    _, run_of_key, lengths = ordered.unique_consecutive(return_inverse=True, return_counts=True)
     firsts = torch.full_like(lengths, len(keys)).scatter_reduce_(0, run_of_key, order, "amin")
     return positions.scatter_(0, order, firsts[run_of_key])
 
@@ -91,14 +93,17 @@ def components(n_nodes: int, first: Tensor, second: Tensor) -> Tensor:
 
 def _equal_embeddings(first: Tensor, second: Tensor) -> Tensor:
     """`[2 N]`: for each place, the first with the same embedding, within rounding."""
-    screened = first.new_zeros(len(first), 2, _SCREENED_COORDINATES, dtype=torch.bfloat16)
-    for side, embeddings in enumerate((first, second)):
-        screened[:, side, : embeddings.shape[1]] = embeddings[:, :_SCREENED_COORDINATES]
-    low, high = screened.view(torch.int64).view(-1, 2).T
-    earlier = first_equal(low * _MIXER + high)
+    earlier = first_equal(torch.stack([_screening_keys(first), _screening_keys(second)], dim=1).flatten())
     places = torch.arange(len(earlier), device=earlier.device)
     if earlier.equal(places):
         return places
     (suspects,) = (earlier.bincount()[earlier] > 1).nonzero(as_tuple=True)
     embeddings = first[suspects // 2].where(suspects[:, None] % 2 == 0, second[suspects // 2])
     return places.scatter_(0, suspects, suspects[find_originals(embeddings)])
+
+
+def _screening_keys(embeddings: Tensor) -> Tensor:
+    """`[N]` integers that are equal for copies, and seldom for any others."""
+    leading = embeddings[:, :_SCREENED_COORDINATES].contiguous().bfloat16()
+    low, high = pad(leading, (0, _SCREENED_COORDINATES - leading.shape[1])).view(torch.int64).T
+    return low * _MIXER + high

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_curve
+from torch import nn
+
+from torchcal import CalibratedSiamese, CalibrationWarning, metrics
+
+from ..helpers import blobs, every_pair, listed_pairs, tolerates_little_data
+
+X, LABELS = blobs(500, n_classes=5)
+TEST = blobs(120, n_classes=5, seed=1)
+
+
+def twins(n, seed):
+    """Classes come in indistinguishable twos, so even the nearest pairs match only half of the time."""
+    x, labels = blobs(n, n_classes=30, dimension=16, noise=0.5, seed=seed)
+    return x, 2 * labels + torch.arange(n) % 2
+
+
+def test_top_ece_shows_what_the_line_hides_and_the_other_curves_mend_it(device):
+    line, spline, isotonic = (
+        CalibratedSiamese(curve=curve).to(device).calibrate(*twins(900, 0)).evaluate(*twins(900, 1))
+        for curve in ("line", "spline", "isotonic")
+    )
+    assert line["ece"] < 0.01 < 0.08 < line["top_ece"]
+    assert max(spline["top_ece"], isotonic["top_ece"]) < 0.03
+
+
+def test_the_guarantee_says_where_it_holds():
+    model = CalibratedSiamese(nn.Linear(8, 8)).calibrate(X, LABELS)
+    assert model.evaluate(*TEST).notes[0].startswith("Guarantee: miss rate <= 0.1")
+    assert "for these 5 classes" in model.evaluate(*TEST).notes[0]
+    uncovered = {
+        "of others": model.evaluate(TEST[0], TEST[1] + 3),
+        "itself": model.evaluate(X.flip(0), LABELS.flip(0)),
+    }
+    model.encoder.weight.data.add_(1)
+    with pytest.warns(CalibrationWarning, match="stale"):
+        uncovered["stale"] = model.evaluate(*TEST)
+    for cause, report in uncovered.items():
+        assert cause in report.notes[0] and "Guarantee" not in str(report)
+
+
+def test_the_scope_of_new_classes_rare_classes_and_lists():
+    x, labels = blobs(600, n_classes=60)
+    model = CalibratedSiamese(new_classes=True).calibrate(x, labels)
+    assert "for new classes" in model.evaluate(TEST[0], TEST[1] + 60).notes[0]
+    assert model.evaluate(*TEST).notes[0].startswith("No guarantee")
+    # A random split of many small classes leaves some unseen, and is covered all the same.
+    rare = CalibratedSiamese().calibrate(*blobs(600, n_classes=600))
+    assert rare.evaluate(*blobs(600, n_classes=600, seed=1)).notes[0].startswith("Guarantee")
+    listed = CalibratedSiamese().calibrate(*listed_pairs(200))
+    assert "test pairs are exchangeable" in listed.evaluate(*listed_pairs(200, seed=1)).notes[0]
+    assert "itself" in listed.evaluate(*listed_pairs(200)).notes[0]
+
+
+@tolerates_little_data
+@pytest.mark.parametrize("options", [{}, {"cohort": True, "false_match_rate": 0.005}])
+def test_groups_give_both_rates_within_each(options, small_tiles, device):
+    model, (x, labels) = CalibratedSiamese(**options).to(device).calibrate(X, LABELS), TEST
+    numbers = torch.arange(120) % 3
+    names = [["low", "$a", None][number] for number in numbers]
+    by_items = model.evaluate(x, labels, groups=names)
+    x1, x2, same = every_pair(x, labels)
+    first, _, in_one_group = every_pair(numbers, numbers)
+    by_list = model.evaluate(
+        x1, x2, same, groups=[names[n] if flag else None for n, flag in zip(first, in_one_group, strict=True)]
+    )
+    for number, name in enumerate(names[:2]):
+        alone = model.evaluate(x[numbers == number], labels[numbers == number])
+        for rate in ("miss_rate", "false_match_rate"):
+            assert (
+                by_items[f"{rate}_group_{name}"]
+                == pytest.approx(alone[rate])
+                == by_list[f"{rate}_group_{name}"]
+            )
+    assert "miss_rate_group_low" in str(by_items) and len(by_items) == len(model.evaluate(x, labels)) + 4
+
+
+def test_verification_figures_equal_those_of_the_single_pairs():
+    model = CalibratedSiamese(prior=0.3).calibrate(X, LABELS)
+    x1, x2, same = every_pair(*TEST)
+    score, ratios = model(x1, x2).score, model.log_likelihood_ratio(x1, x2)
+    torch.testing.assert_close(ratios, CalibratedSiamese().calibrate(X, LABELS).log_likelihood_ratio(x1, x2))
+    torch.testing.assert_close((ratios + np.log(0.3 / 0.7)).sigmoid(), model(x1, x2).probability)
+    false_matches, found, _ = roc_curve(same, -score, drop_intermediate=False)
+    for report in (model.evaluate(*TEST), model.evaluate(x1, x2, same)):
+        assert report.miss_rate_at(0.01) == pytest.approx(1 - found[false_matches <= 0.01].max(), abs=2e-3)
+        assert report["cllr"] == pytest.approx(metrics.cllr(ratios, same), abs=1e-4)
+        assert report["minimum_cllr"] == pytest.approx(metrics.minimum_cllr(score, same), abs=1e-3)
+        assert report["minimum_detection_cost"] == pytest.approx(
+            metrics.minimum_detection_cost(score, same), abs=2e-3
+        )
+
+
+@tolerates_little_data
+@pytest.mark.parametrize("noise", [0.01, 0.7])
+def test_the_figure_has_both_trade_offs(noise):
+    model = CalibratedSiamese().calibrate(*blobs(200, noise=noise))
+    figure = model.evaluate(*blobs(200, noise=noise, seed=1)).plot()
+    figure.canvas.draw()
+    axes = {ax.get_title(): ax for ax in figure.axes}
+    assert axes["Precision and recall"].lines[0].get_xdata()[-1] == 1
+    assert noise < 0.1 or axes["Detection error trade-off"].get_xscale() == "log"
