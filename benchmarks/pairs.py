@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from torchcal import CalibratedSiamese
+from torchcal import CalibratedScores, CalibratedSiamese
 
 from .data import Labelled, blobs
 from .harness import Job, Peer
@@ -60,7 +60,7 @@ def cdist_pipeline(data: Labelled) -> Peer:
 
 
 def model_for(data: Labelled, **options) -> CalibratedSiamese:
-    return CalibratedSiamese(**options).to(data.x.device)
+    return CalibratedSiamese(**{"new_classes": False} | options).to(data.x.device)
 
 
 def calibrating(data: Labelled, **options):
@@ -74,7 +74,10 @@ def calibration(n, device, peers=(), **shape) -> Job:
     data = blobs(n, device=device, **shape)
     size = f"{n:,} × {data.x.shape[1]}, {int(data.labels.max()) + 1:,} classes"
     return Job(
-        "calibrate pairs", size, calibrating(data), [bare_products(data.x), *(peer(data) for peer in peers)]
+        "calibrate all pairs",
+        size,
+        calibrating(data, max_pairs=None),
+        [bare_products(data.x), *(peer(data) for peer in peers)],
     )
 
 
@@ -120,6 +123,45 @@ def listed(n, device) -> Job:
     )
 
 
+def looked_up(device, dimension=128) -> Job:
+    """100,000 pairs, of which 1,000 are near enough to be accepted and so need their look-up."""
+    data = blobs(202_000, dimension, n_classes=100, device=device)
+    calibration, (x1, x2) = data.rows(slice(2000)), data.x[2000:].chunk(2)
+    model = model_for(data, false_match_rate=1e-3, cohort=True).calibrate(*calibration)
+    plain = model_for(data).calibrate(*calibration)
+    is_near = plain(x1, x2).score <= plain.threshold(false_match_rate=1e-3, guaranteed=False)
+    others = (~is_near).nonzero()[: max(0, 1000 - int(is_near.sum())), 0]
+    x2[others] = x1[others].lerp(x2[others], 0.5)
+    peer = Peer("no cohort", lambda: partial(plain, x1, x2))
+    return Job("pair `forward`, cohort of 2,000", "100,000", partial(model, x1, x2), [peer])
+
+
+def bare_scores(n, device) -> Job:
+    same = torch.arange(n, device=device) % 4 == 0
+    scores = same + torch.randn(n, generator=torch.Generator().manual_seed(0)).to(device)
+    model = CalibratedScores(higher="alike").to(device)
+
+    def prepare():
+        from crepes import ConformalClassifier
+        from sklearn.isotonic import IsotonicRegression
+
+        def calibrate():
+            values, matching = scores.numpy(force=True), same.numpy(force=True)
+            ConformalClassifier().fit(np.where(matching, -values, values), bins=matching)
+            return IsotonicRegression().fit(values, matching)
+
+        return calibrate
+
+    peer = Peer("isotonic regression + crepes", prepare)
+    return Job("calibrate bare scores", f"{n:,}", partial(model.calibrate, scores, same), [peer])
+
+
+def linear_time(n, device) -> Job:
+    """Past `max_pairs`, beside the 20,000 items whose pairs are all scored."""
+    peer = Peer("`calibrate` of 20,000", lambda: calibrating(blobs(20_000, device=device)))
+    return Job("calibrate pairs in blocks", f"{n:,} × 128", calibrating(blobs(n, device=device)), [peer])
+
+
 def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
     large = 8000 if quick else 50_000
     peers = [usual_pipeline, cdist_pipeline] if device.type == "cuda" else [usual_pipeline]
@@ -127,16 +169,20 @@ def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
     yield calibration(large, device)
     if not quick:
         yield calibration(1_000_000 if device.type == "cuda" else 160_000, device)
+        yield from (linear_time(n, device) for n in (100_000, 1_000_000))
     for shape in ({"dimension": 32}, {"dimension": 768, "noise": 2.5}, {"n_classes": 2}, {"per_class": 2}):
         yield calibration(large, device, **shape)
 
     data = blobs(large, device=device)
     yield beside_plain("calibrate, 8 clusters", data, calibrating(data, clusters=8))
     yield beside_plain("calibrate, new classes", data, calibrating(data, new_classes=True))
+    yield beside_plain("calibrate, cohort", data, calibrating(data, cohort=True))
     for score in ("cosine", "dot"):
         yield beside_plain(f"calibrate, {score}", data, calibrating(data, score=score))
-    for part in [blobs(2000, device=device), data]:
-        yield beside_plain("evaluate pairs", part, partial(model_for(part).calibrate(*part).evaluate, *part))
+    for items in [blobs(2000, device=device), data]:
+        yield beside_plain(
+            "evaluate pairs", items, partial(model_for(items).calibrate(*items).evaluate, *items)
+        )
     small = blobs(2000, device=device)
     yield beside_plain("calibrate, absdiff", small, calibrating(small, score="absdiff"))
     for n, n_classes in [(10_000, 500), (10_000, 100), *[(100_000, 100)] * (not quick)]:
@@ -145,4 +191,6 @@ def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
         plain = Peer("plain `calibrate` of 10,000", partial(calibrating, blobs(10_000, device=device)))
         yield Job("fit the learned score", f"{n:,} × 128, {n_classes} classes", fit, [plain])
     yield from (listed(n, device) for n in (2000, 200_000))
+    yield from (bare_scores(n, device) for n in (2000, 200_000))
     yield from (forward(n, device) for n in (1, 100_000))
+    yield looked_up(device)

@@ -117,3 +117,10 @@ def test_a_tie_holds_across_precisions(value, dtypes):
     scores, queries = (torch.full((5000,), value, dtype=dtype) for dtype in dtypes)
     head = ConformalHead().calibrate(scores)
     assert head(queries).all() and (head.p_values(queries) == 1).all()
+
+
+def test_a_call_at_a_rate_that_cannot_be_backed_warns_once():
+    head = ConformalHead().calibrate(torch.arange(30.0))
+    with pytest.warns(CalibrationWarning, match="at least 99") as caught:
+        assert head([1e9], alpha=0.01).all() and head([1e9], alpha=0.01).all()
+    assert len(caught) == 1

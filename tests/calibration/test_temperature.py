@@ -138,3 +138,34 @@ def test_bad_input_names_its_cause_and_changes_nothing(logits, targets, weights,
     with pytest.raises(ValueError, match=cause):
         scaling.calibrate(logits, targets, weights)
     assert scaling.temperature.item() == pytest.approx(2.0)
+
+
+def test_probabilities_and_similarities_are_not_taken_for_logits():
+    targets = torch.arange(400) % 2
+    logits = torch.randn(400, 2) + 2 * torch.eye(2)[targets]
+    with pytest.raises(ValueError, match="pass their log"):
+        TemperatureScaling().calibrate(logits.softmax(1).half(), targets)
+    expected = TemperatureScaling().calibrate(logits, targets).temperature
+    torch.testing.assert_close(
+        TemperatureScaling().calibrate(logits.log_softmax(1), targets).temperature, expected
+    )
+
+    cosines = 0.3 + 0.4 * targets + 0.05 * torch.randn(400)
+    with pytest.raises(ValueError, match=r"bias=True.*CalibratedScores"):
+        TemperatureScaling().calibrate(cosines, targets)
+    assert TemperatureScaling().calibrate(cosines - 0.5, targets).temperature < 0.1  # small, but real logits
+
+
+def test_a_tie_between_separated_classes_keeps_its_own_share():
+    logits, targets = torch.tensor([0.0, 1, 1, 1, 1, 2]), torch.tensor([0, 0, 0, 0, 1, 1])
+    probabilities = TemperatureScaling(bias=True).calibrate(logits, targets)(logits).sigmoid()
+    assert probabilities[1].item() == pytest.approx(0.25)
+    assert 0 < probabilities[0] < 0.25 < 0.5 < probabilities[-1] < 1
+
+
+def test_autocast_changes_no_weighted_fit():
+    logits, targets, weights = 3 * torch.randn(200, 5), torch.randint(5, (200,)), torch.rand(200)
+    logits[torch.arange(200), targets] += 3
+    expected = TemperatureScaling().calibrate(logits, targets, weights).temperature
+    with torch.autocast("cpu", torch.bfloat16):
+        assert TemperatureScaling().calibrate(logits, targets, weights).temperature.equal(expected)

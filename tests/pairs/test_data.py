@@ -25,7 +25,7 @@ def error_rates(model, x1, x2, same, alpha=0.1):
 def test_repeats_back_no_more_than_the_items_do(options, device):
     once = CalibratedSiamese(**options).to(device).fit(X1).calibrate(X, LABELS)
     repeated = CalibratedSiamese(**options).to(device).fit(X1).calibrate(X.repeat(3, 1), LABELS.repeat(3))
-    assert (repeated.p_values(X1, X2) >= once.p_values(X1, X2) - 1e-12).all()
+    assert (repeated.p_values(X1, X2) >= once.p_values(X1, X2) - 1e-4).all()  # a bin may differ
     torch.testing.assert_close(repeated(X1, X2).probability, once(X1, X2).probability, atol=1e-5, rtol=0)
 
 
@@ -143,6 +143,15 @@ def test_rates_from_trial_lists_hold_on_other_identities(options, device):
     )
     rates = torch.stack([error_rates(model, *test, alpha=0.2) for model in models]).mean(0)
     assert ((rates > 0.05) & (rates <= 0.2)).all()
+
+
+def test_a_fit_on_the_trial_list_itself_is_made_again():
+    pairs = trial_list(0)
+    with pytest.warns(CalibrationWarning, match="set aside"):
+        model = CalibratedSiamese(clusters=2, alpha=0.3).fit(*pairs).calibrate(*pairs)
+    assert model.p_values(X1, X2).equal(
+        CalibratedSiamese(clusters=2, alpha=0.3).calibrate(*pairs).p_values(X1, X2)
+    )
 
 
 class TextJudge(nn.Module):

@@ -127,8 +127,7 @@ class Calibrator:
 
     def _unseen_items(self, items: Items, grouping: Grouping, group: ProcessGroup | None) -> _Chosen:
         """The items that may set thresholds. Where `fit` was not called, the others make one."""
-        must_set_aside = self.fitting.is_needed and not self.fitting.fitted
-        if must_set_aside and grouping.bursts is not None and not self.new_classes:
+        if grouping.bursts is not None and not self.new_classes and self._must_set_aside(items):
             drawn = draw_units(grouping.bursts, _SET_ASIDE)  # a burst's items are nearly copies
             self.fitting.learn(take(items, drawn), group)
             rest = take(items, ~drawn)
@@ -155,12 +154,19 @@ class Calibrator:
         if trials is None:
             rest, _, counted = self.fitting.unseen(pairs, group)
             return rest, None, counted
-        if self.fitting.fitted:
-            counted = ~self.fitting.has_seen(pairs)
-            return pairs, trials, counted
+        if not self._must_set_aside(pairs):
+            return pairs, trials, ~self.fitting.has_seen(pairs)
         drawn, remaining = trials.split(_SET_ASIDE, by_identity=bool(self.new_classes))
         self.fitting.learn(take(pairs, drawn), group)
         return take(pairs, remaining), Trials(*(column[remaining] for column in trials)), counted[remaining]
+
+    def _must_set_aside(self, sample: Items | Pairs) -> bool:
+        """Whether a fit has to be made from this data. One that saw most of it is dropped first."""
+        if self.fitting.fitted and self.fitting.has_seen(sample).double().mean() > 1 / 2:
+            warn("fit has seen most of the calibration data; fitting again on a share that is set aside")
+            self.fitting.fitted = False
+            self.fitting.forget()
+        return self.fitting.is_needed and not self.fitting.fitted
 
     def _ask_once(self, n_classes: int) -> None:
         if self.new_classes is None and n_classes < _FEW_CLASSES and not self.has_asked:

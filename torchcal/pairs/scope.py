@@ -6,9 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.chunks import evenly_spaced
 from .._core.grouping import sum_by
-from .._core.sorting import sort
 from .._core.types import Label
 from ..metrics.scope import fingerprint, guarantee_note, holds_calibration_data
 from ..state.layer import Layer
@@ -18,7 +16,6 @@ from .reading import content_hash
 # Test items of unseen classes void the guarantee once they are this much more common than chance would
 # make them: by a share of all items, and by standard deviations.
 _UNSEEN_MARGIN, _UNSEEN_DEVIATIONS = 0.02, 4
-_KEPT_QUANTILES = 64  # of bare scores, which stand for them as a fingerprint does for embeddings
 
 
 class Scope(Layer, saved_as="Scope"):
@@ -120,8 +117,8 @@ class Scope(Layer, saved_as="Scope"):
 
 
 def _summary(scores: Tensor) -> Tensor:
-    """Single scores recur by chance, so a list is known by its length, its quantiles and its sum."""
-    ordered = sort(scores.detach().float().nan_to_num(0.0, 0.0, 0.0)).double()
-    return torch.cat(
-        [evenly_spaced(ordered, _KEPT_QUANTILES), ordered.new_tensor([len(ordered), ordered.sum()])]
-    ).float()
+    """Single scores recur by chance, so a list is known by its length and the sums of a few powers."""
+    values = scores.detach().float().nan_to_num(0.0, 0.0, 0.0).double()
+    squares = values.square()
+    sums = [values.new_full((), len(values)), values.sum(), squares.sum(), squares @ values]
+    return torch.stack(sums).float()  # which rounds away the order of the rows

@@ -24,6 +24,8 @@ class ProductTiles:
     beyond the usual, so that an outlier blurs no pairs but its own.
     """
 
+    _strip: tuple[slice, int, Tensor] | None  # the last rows, their rounding and their factor
+
     def __init__(self, geometry: Geometry, features: Tensor, codes: Tensor, max_bins: int) -> None:
         vectors, offsets = geometry.split(features)
         self.geometry = geometry
@@ -71,7 +73,7 @@ class ProductTiles:
         terms, allowances = self.plan.terms(radii, offsets, vectors.dtype)
         excess = (allowances - self.plan.usual_allowance).clamp(min=0)
         self.terms = {rounding: (terms + rounding * excess).to(self.plan.dtype) for rounding in (-1, 0, 1)}
-        self._strip: tuple[slice, int, Tensor] | None = None
+        self._strip = None
 
     def _choose_grid(self, max_bins: int) -> Grid:
         plan = self.plan
