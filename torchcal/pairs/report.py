@@ -24,6 +24,7 @@ _RATE_KEYS = ("false_match_rate", "miss_rate")
 _DETECTION_PRIOR = 0.01  # with equal costs, as speaker verification reports it
 _PRIOR_TOLERANCE = 3 / 2  # the factor by which the test pairs' share of matches may differ without a note
 _PLOTTED_POINTS = 400
+_SHARED_AXIS = 5  # the largest ratio of two rates whose bars can both be read on one axis
 
 
 class PairReport(Report):
@@ -90,8 +91,10 @@ def pair_report(outcomes: Sequence[Outcomes], n_pairs: int, source: str, setting
         for kind in (SAME, DIFFERENT):
             figures |= {f"{_RATE_KEYS[kind]}_{name}_{key}": rate for key, rate in rates[kind].items()}
         if any(rates):
-            panels.append(_bars(f"Error rates by {name}", rates, setting.rates))
+            panels += _bars(name, rates, setting.rates)
     notes = [*setting.notes, *_prior_note(setting.expected_share, figures["prior"])]
+    if same.by_group or different.by_group:
+        notes.append("The rates within a group are measured only: none is guaranteed.")
     return PairReport(f"{n_pairs:,} {source}", figures, notes, curves, panels, trade_off)
 
 
@@ -160,13 +163,16 @@ def _trade_off_panels(
     ]
 
 
-def _bars(title: str, rates: Sequence[Mapping[Any, float]], targets: tuple[float, float]) -> Bars:
+def _bars(by: str, rates: Sequence[Mapping[Any, float]], targets: tuple[float, float]) -> list[Bars]:
+    """One panel, or one for each rate where their targets would not fit one axis."""
     names = sorted({name for of_kind in rates for name in of_kind})
     series = {
         RATE_NAMES[kind]: ([rates[kind].get(name, math.nan) for name in names], targets[kind])
         for kind in (SAME, DIFFERENT)
     }
-    return Bars(title, names, series)
+    if max(targets) <= _SHARED_AXIS * min(targets):
+        return [Bars(f"Error rates by {by}", names, series)]
+    return [Bars(f"{rate.capitalize()} by {by}", names, {rate: series[rate]}) for rate in series]
 
 
 def _prior_note(expected: float, observed: float) -> list[str]:
