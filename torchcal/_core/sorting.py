@@ -1,4 +1,6 @@
-"""Sorting and searching. On a CPU NumPy's vectorised sorts are 5 to 20 times as fast as torch's."""
+"""Sorting and searching. On a CPU, NumPy sorts floats several times as fast as torch."""
+
+import math
 
 import numpy as np
 import torch
@@ -6,6 +8,7 @@ from torch import Tensor
 
 from .arrays import suits_numpy
 
+_RADIX_FROM = 2**15  # from here torch sorts integers by radix, which beats NumPy's argsort
 _COLUMN_BITS = 32
 
 
@@ -15,7 +18,22 @@ def sort(values: Tensor, dim: int = -1) -> Tensor:
 
 def argsort(values: Tensor) -> Tensor:
     """The order of `[N]` values, with ties in any order."""
-    return torch.from_numpy(values.numpy().argsort()) if suits_numpy(values) else values.argsort()
+    if not suits_numpy(values):
+        return values.argsort()
+    if len(values) < _RADIX_FROM:
+        return torch.from_numpy(values.numpy().argsort())
+    return _as_integers(values).argsort(stable=True)
+
+
+def _as_integers(values: Tensor) -> Tensor:
+    """Integers in the order of the values, with NaN last."""
+    if values.dtype not in (torch.float32, torch.float64):
+        return values
+    integer = torch.int32 if values.dtype == torch.float32 else torch.int64
+    bits = values.nan_to_num(math.nan, math.inf, -math.inf).view(integer)
+    # Negative floats sort against the order of their bits, so all but their sign is flipped.
+    signs = bits >> (torch.iinfo(integer).bits - 1)
+    return bits ^ (signs & torch.iinfo(integer).max)
 
 
 def argsort_groups(groups: Tensor, n_groups: int) -> Tensor:

@@ -96,8 +96,8 @@ def number_values(values: np.ndarray, device: torch.device) -> tuple[list[Label]
     This is for groups, sources and ids, among which −1 and `""` are values like any other.
     """
     if values.dtype != object:
-        distinct, positions = np.unique(values, return_inverse=True)
-        return distinct.tolist(), torch.from_numpy(positions).to(device)
+        distinct, positions = torch.from_numpy(np.ascontiguousarray(values)).unique(return_inverse=True)
+        return distinct.tolist(), positions.to(device)
     names = sorted(set(values) - {None})
     lookup = {None: NO_CLASS} | {name: position for position, name in enumerate(names)}
     positions = np.fromiter(map(lookup.__getitem__, values), np.int64, len(values))
