@@ -36,6 +36,7 @@ class Staleness(Layer, saved_as="Staleness"):
     and runs the probes as often as its share of the time allows.
     """
 
+    remedy = "Call calibrate again"
     checksums: dict[str, list[list[int]]]  # by the name of each watched module
     sampled_checksums: list[int]  # in their place, in a state from version 1
     was_stale: bool  # when it was saved, for a wrapper that has no weights to check
@@ -100,18 +101,18 @@ class Staleness(Layer, saved_as="Staleness"):
         stale = len(self.changes()) > 0
         if stale and not self._warned and not torch.compiler.is_compiling():
             self._warned = True
-            warn(f"{_PROBLEM}, so every set holds every label. Call calibrate again")
+            warn(f"{_PROBLEM}, so every set holds every label. {self.remedy}")
         return stale
 
     def refuse(self, call: str, thorough: bool = False) -> None:
         """Raise if stale, for a call that returns only guaranteed things."""
         if self.check() if thorough else self.changes():
-            raise RuntimeError(f"{_PROBLEM}, so {call} can guarantee nothing. Call calibrate again")
+            raise RuntimeError(f"{_PROBLEM}, so {call} can guarantee nothing. {self.remedy}")
 
     def warn_if_stale(self) -> bool:
         if stale := bool(self.check()):
             self._warned = True
-            warn(f"{_PROBLEM}. Call calibrate again")
+            warn(f"{_PROBLEM}. {self.remedy}")
         return stale
 
     def _new_glance(self) -> Glance:
