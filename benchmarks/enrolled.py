@@ -1,5 +1,6 @@
 """Jobs for search and the few-shot classifiers."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -11,6 +12,8 @@ from torchcal import CalibratedClassifier, CalibratedSearch, TransductiveClassif
 from .data import blobs
 from .harness import Job, Peer
 
+CHANGES = 100
+
 
 def searching(n, device, index="Flat", noise=1.5):
     """A calibrated search over `n` items, its gallery and 2,000 test queries."""
@@ -19,6 +22,30 @@ def searching(n, device, index="Flat", noise=1.5):
     search = CalibratedSearch(index=index, alpha=0.05).to(device).enroll(*gallery)
     queries = draw(max(4000, n // 20), seed=1)
     return search.calibrate(*queries.rows(slice(2000))), gallery, queries.rows(slice(2000, 4000))
+
+
+def changing(wrapper, n, device) -> Iterator[Job]:
+    """One query alone, and after one append. Each call appends another item, so merges are counted in."""
+    draw = partial(blobs, n_classes=n // 20, device=device)
+    model, new = wrapper().to(device).enroll(*draw(n)), draw(n // 10, seed=2)
+    if hasattr(model, "calibrate"):
+        model.calibrate(*draw(n // 10, seed=1).rows(slice(2000)))
+    rows = itertools.cycle(range(len(new.x) - 1))
+    calls = {"query": model, "`identify`": getattr(model, "identify", None)}
+
+    def append_and(ask):
+        for row in itertools.islice(rows, CHANGES):
+            model.enroll(*new.rows(slice(row, row + 1)), append=True)
+            ask(new.x[-1:])
+
+    def only(ask):
+        for _ in range(CHANGES):
+            ask(new.x[-1:])
+
+    for name, ask in calls.items():
+        if ask is not None:
+            alone = Peer(f"the {name} alone", partial(partial, only, ask))
+            yield Job(f"{wrapper.__name__}: append and {name}", f"{CHANGES} times in {n:,}", partial(append_and, ask), [alone])
 
 
 def faiss_knn(x, gallery, agrees=None) -> Peer:
@@ -127,6 +154,9 @@ def transductive(n, n_classes, device, with_refit) -> Iterator[Job]:
 def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
     for n in (2000,) if quick else (2000, 100_000):
         yield from exact_search(n, device)
+    for wrapper in (CalibratedSearch, CalibratedClassifier, TransductiveClassifier):
+        large = 20_000 if wrapper is TransductiveClassifier else 100_000  # its `enroll` scores all pairs
+        yield from changing(wrapper, 2000 if quick else large, device)
     yield approximate_search(100_000 if quick else 1_000_000, device)
     yield few_shot(20, 500, device)
     yield few_shot(1000, 5000, device)

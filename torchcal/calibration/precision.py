@@ -23,7 +23,7 @@ from .binomial import clopper_pearson
 _N_CUTS = 50
 # The walk starts at the first cut whose margin in the pilot is at least this share of the best. The best
 # itself is often a lucky one, too far down.
-_START_MARGIN = 0.8
+_START_MARGIN = 0.9
 # The first cut should expect this many times the fewest answers that could pass, since that count varies.
 _START_ROOM = 1.5
 # The shares of its wealth that the test of units stakes; it averages over them.
