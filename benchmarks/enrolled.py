@@ -45,7 +45,12 @@ def changing(wrapper, n, device) -> Iterator[Job]:
     for name, ask in calls.items():
         if ask is not None:
             alone = Peer(f"the {name} alone", partial(partial, only, ask))
-            yield Job(f"{wrapper.__name__}: append and {name}", f"{CHANGES} times in {n:,}", partial(append_and, ask), [alone])
+            yield Job(
+                f"{wrapper.__name__}: append and {name}",
+                f"{CHANGES} times in {n:,}",
+                partial(append_and, ask),
+                [alone],
+            )
 
 
 def faiss_knn(x, gallery, agrees=None) -> Peer:

@@ -39,7 +39,10 @@ def answers(data: Labelled, wrapper: type, seed: int) -> Row:
         distances, index = torch.cdist(queries.x, gallery.x).min(1)
         return Answers(-distances, gallery.labels[index] == queries.labels)
 
-    pilot, held_out = by_distance(calibration.rows(slice(750))), by_distance(calibration.rows(slice(750, None)))
+    pilot, held_out = (
+        by_distance(calibration.rows(slice(750))),
+        by_distance(calibration.rows(slice(750, None))),
+    )
     nearness = by_distance(test).confidence
     for precision in (0.95, 0.98):
         index, _, accepted = model.identify(test.x, precision, delta=DELTA)
@@ -85,7 +88,9 @@ def relevance(path: Path, seed: int) -> Row:
     is_relevant[tuple(pairs.T)] = True
     halves = np.array_split(np.random.default_rng(seed).permutation(len(queries)), 2)
     lists = [[row.nonzero()[0] for row in is_relevant[half]] for half in halves]
-    search = CalibratedSearch(score="cosine").enroll(documents).calibrate(queries[halves[0]], relevant=lists[0])
+    search = (
+        CalibratedSearch(score="cosine").enroll(documents).calibrate(queries[halves[0]], relevant=lists[0])
+    )
 
     def top_10(half: np.ndarray) -> list[np.ndarray]:
         index, score, probability = (column.numpy() for column in search(queries[half], k=10))
@@ -113,7 +118,11 @@ def unlabelled(data: Labelled, n_gallery: int | None, n_labelled: int, seed: int
 
     def top_3(queries: Labelled) -> list[torch.Tensor]:
         index, score, probability = search(queries.x)
-        return [score.reshape(-1, 1), (gallery.labels[index] == queries.labels[:, None]).flatten(), probability.flatten()]
+        return [
+            score.reshape(-1, 1),
+            (gallery.labels[index] == queries.labels[:, None]).flatten(),
+            probability.flatten(),
+        ]
 
     scores, match, stated = top_3(test)
     on_distance = LogisticRegression(C=np.inf).fit(*top_3(labelled)[:2]).predict_proba(scores)[:, 1]
@@ -129,18 +138,26 @@ def tables(folder: Path) -> Iterator[tuple[str, dict[str, Row]]]:
     if "banking77" in sets:
         measures = {name: partial(answers, sets["banking77"], wrapper) for name, wrapper in wrappers.items()}
         yield "Answering or declining", {name: averaged(measure, 30) for name, measure in measures.items()}
-    yield "Newcomers", {
-        f"{name}, {kind}": averaged(partial(newcomers, sets[name], wrapper, n_new), n_seeds)
-        for name, n_new, n_seeds in (("banking77", 10, 20), ("omniglot", 100, 3))
-        for kind, wrapper in wrappers.items()
-        if name in sets
-    }
+    yield (
+        "Newcomers",
+        {
+            f"{name}, {kind}": averaged(partial(newcomers, sets[name], wrapper, n_new), n_seeds)
+            for name, n_new, n_seeds in (("banking77", 10, 20), ("omniglot", 100, 3))
+            for kind, wrapper in wrappers.items()
+            if name in sets
+        },
+    )
     if (path := folder / "cranfield.npz").exists():
         yield "Relevance lists", {"cranfield": averaged(partial(relevance, path), 30)}
     sizes = [(name, *size) for name in sets for size in ((362, 105), (None, 3000))]
     sizes += [("omniglot", 20_000, 500)] * ("omniglot" in sets)
-    yield "Unlabelled galleries", {
-        f"{name}, {n_gallery or 'five a class'} and {n_labelled}": averaged(partial(unlabelled, sets[name], n_gallery, n_labelled), 5)
-        for name, n_gallery, n_labelled in sizes
-        if (name, n_gallery) != ("omniglot", 362)  # hardly two of its items would match
-    }
+    yield (
+        "Unlabelled galleries",
+        {
+            f"{name}, {n_gallery or 'five a class'} and {n_labelled}": averaged(
+                partial(unlabelled, sets[name], n_gallery, n_labelled), 5
+            )
+            for name, n_gallery, n_labelled in sizes
+            if (name, n_gallery) != ("omniglot", 362)  # hardly two of its items would match
+        },
+    )

@@ -41,7 +41,7 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
     clusters: Clusters
     head: ConformalHead
     enrolled_head: ConformalHead
-    _energies: Tensor | None  # [Q, C] of the calibration queries, from the first change on
+    _energies: list[Tensor]  # a box for the calibration queries' [Q, C], from the first change on
     _nearest: Tensor | None  # [Q] scores to their nearest items; NaN where a change has touched one
 
     def __init__(
@@ -157,9 +157,9 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
     @property
     def _chunk_size(self) -> int:
         return (
-            self.logits.chunk_size
-            if self._energies is None
-            else rows_per_chunk(self._energies.shape[1], self._device)
+            rows_per_chunk(len(self.logits.levels), self._device)
+            if self._energies
+            else self.logits.chunk_size
         )
 
     def _update(self, followed: Followed) -> None:
@@ -171,20 +171,22 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
             self._nearest = nearest.masked_fill(
                 within_reach(features, nearest, change, gallery.scorer), math.nan
             )
+        # Taken out of its box, so that a rollback finds none rather than a half-changed one.
+        energies = self._energies.pop() if self._energies else None
         if len(features) * len(self.logits.levels) > _MAX_KEPT_ENTRIES:
-            self._energies = None
-        elif self._energies is None:
-            self._energies = in_chunks(self.logits.energies, self.logits.chunk_size, features)
+            self._energies = []
+        elif energies is None:
+            self._energies = [in_chunks(self.logits.energies, self.logits.chunk_size, features)]
         else:
-            self._energies = self.logits.energies_after(
-                change, self._energies if kept is None else self._energies[kept], features
-            )
+            self._energies = [
+                self.logits.energies_after(change, energies if kept is None else energies[kept], features)
+            ]
         self._assign_head()
 
     def _energies_at(self, rows: Tensor) -> Tensor:
-        if self._energies is None:
+        if not self._energies:
             return self.logits.energies(self.enrolment.queries.features[rows])
-        return torch.embedding(self._energies, rows)
+        return torch.embedding(self._energies[0], rows)
 
     def _fitting_rows(self) -> Tensor:
         """The queries that shape the scores, and so must set no threshold."""
@@ -283,7 +285,7 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
         self._refresh()
 
     def _refresh(self) -> None:
-        self._energies = self._nearest = None
+        self._energies, self._nearest = [], None
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._answers_are_old = False

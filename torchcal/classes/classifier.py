@@ -11,7 +11,7 @@ from .._core.chunks import in_chunks
 from .._core.types import Batches, Copies, Embed, Encoder, Inputs, Label, Labels, ProcessGroup, Unpack
 from ..calibration.class_scores import METHODS, Method
 from ..calibration.head import ConformalHead
-from ..calibration.rule import not_above, with_fallback
+from ..calibration.rule import not_above
 from ..calibration.temperature import TemperatureScaling
 from ..data.batches import data_of
 from ..data.copies import check_copies
@@ -32,7 +32,7 @@ from .calibrator import Calibrator, answer_logits
 from .logits import ClassLogits
 from .queries import check_entries, queries_to_evaluate, support_items
 from .report import Outcomes, class_report, coverage_promise, outcomes_of
-from .set_scores import SetScores
+from .set_scores import SetScores, never_empty
 
 
 @exportable
@@ -353,7 +353,7 @@ class CalibratedClassifier(Wrapper, saved_as="CalibratedClassifier"):
         """`[B, C]` logits, probabilities and sets."""
         logits, probabilities, scores = self.calibrator.scores(energies)
         thresholds = thresholds[self.clusters(features)] if self.clusters.count else thresholds
-        return logits, probabilities.to(features.dtype), with_fallback(not_above(scores, thresholds), logits)
+        return logits, probabilities.to(features.dtype), never_empty(not_above(scores, thresholds), logits)
 
     def _follow(self, followed: Followed | None) -> None:
         was_trained = "temperature" in self.staleness.changes()

@@ -21,6 +21,7 @@ from .support import Layout, OperandOf, Support, item_operand, query_operand
 # The energy to a class is two parts that to its mean, and one part that to its nearest example. Means win
 # with few examples a class and neighbours with many; this blend is near the best in both.
 _MEAN_PARTS, _ALL_PARTS = 2, 3
+_PRODUCT_CHUNKS = 3  # the products are read only once, so they may be this many times a usual chunk
 _FEWEST_QUERIES = 32  # a chunk, or the matrix product would be slow
 
 _FEWEST_TO_CORRECT = 30  # queries, below which a small class's logit is better left as it is
@@ -96,7 +97,7 @@ class ClassLogits(Layer, saved_as="ClassLogits"):
     @property
     def chunk_size(self) -> int:
         """How many queries to take at a time."""
-        return rows_per_chunk(self.support.width // 2, self._device, at_least=_FEWEST_QUERIES)
+        return rows_per_chunk(self.support.width // _PRODUCT_CHUNKS, self._device, at_least=_FEWEST_QUERIES)
 
     def energies(self, features: Tensor, support: Support | None = None) -> Tensor:
         """`[B, C]`; NaN for a query that is not finite."""
@@ -105,11 +106,11 @@ class ClassLogits(Layer, saved_as="ClassLogits"):
         return support.smallest_by_class(support.energies(queries), 1)[:, :, 0].contiguous()
 
     def energies_after(self, change: Change, energies: Tensor, features: Tensor) -> Tensor:
-        """`[B, C]` from those before a change, in which only the changed classes' are computed anew."""
-        former = change.recode.new_zeros(len(self.levels) + 1)  # the last takes the classes that are gone
-        former[change.recode[:-1]] = torch.arange(energies.shape[1], device=self._device)
-        is_same = energies.shape[1] == len(self.levels)
-        energies = energies.clone() if is_same else energies.gather(1, former[:-1].expand(len(energies), -1))
+        """`[B, C]` from those before a change, which it may overwrite. Only changed classes' are computed."""
+        if energies.shape[1] != len(self.levels):
+            former = change.recode.new_zeros(len(self.levels) + 1)  # the last takes the classes that are gone
+            former[change.recode[:-1]] = torch.arange(energies.shape[1], device=self._device)
+            energies = energies.gather(1, former[:-1].expand(len(energies), -1))
         rows = self.gallery.catalogue.rows_of_classes(change.classes)
         if len(rows):
             numbers = torch.searchsorted(change.classes, self.gallery.codes[rows])

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..calibration.class_scores import scores_of_classes, uniform_shares
+from ..calibration.rule import with_fallback
 from ..scores.geometric import Geometric
 
 _SOFTMAX_ROUNDING = 2.0**-21  # a few of float32's, beside 1
@@ -33,3 +35,12 @@ def past_rounding(scores: Tensor, rounding: Tensor) -> Tensor:
     scores = scores.double()
     raised = scores * odds_factor / (scores * odds_factor + 1 - scores)
     return raised.nan_to_num(1.0) + _SOFTMAX_ROUNDING
+
+
+def never_empty(sets: Tensor, logits: Tensor) -> Tensor:
+    """`with_fallback`. A CPU finds the few empty sets first, since its `argmax` is slow."""
+    if not sets.is_cpu or torch.compiler.is_compiling():
+        return with_fallback(sets, logits)
+    empty = (sets.view(torch.uint8).amax(1) == 0).nonzero()[:, 0]
+    sets[empty, logits[empty].argmax(1)] = True
+    return sets

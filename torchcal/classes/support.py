@@ -18,6 +18,8 @@ from ..gallery.gallery import Change, Gallery
 
 # Changed classes are laid out apart from the rest, until they hold this share of the items.
 _OVERLAY_SHARE = 1 / 16
+_COPIED_ITEMS = 2**13  # a float32 product copies its second operand, which more items make too dear
+_MAX_OVERLAYS = 6  # each costs every query one more product, so more are laid out as one
 
 OperandOf = Callable[[Gallery, Tensor], Tensor]
 """From `[M]` rows to `[M, D + 2]` vectors, whose products with `query_operand` are energies."""
@@ -70,6 +72,7 @@ class Support:
     def __init__(self, layouts: list[Layout], n_classes: int) -> None:
         self.layouts = layouts
         self.width = sum(len(layout.operand) for layout in layouts)
+        self._items_go_first = layouts[0].operand.dtype == torch.float32 and self.width > _COPIED_ITEMS
         self._shapes = [shape for layout in layouts for shape in layout.shapes]
         codes = torch.cat([layout.codes for layout in layouts])
         places = torch.arange(len(codes), device=codes.device)
@@ -88,30 +91,33 @@ class Support:
         self, change: Change, gallery: Gallery, operand_of: OperandOf, counted: Tensor | None = None
     ) -> "Support":
         """The support after a change. `counted` flags the `[N]` rows to use, if not all."""
-        n_classes, base = len(gallery.catalogue.sizes), self.layouts[0]
-        changed = torch.cat([change.classes, *(change.recode[overlay.codes] for overlay in self.layouts[1:])])
+        n_classes, changed = len(gallery.catalogue.sizes), change.classes
+        layouts = self.layouts
+        if len(layouts) > _MAX_OVERLAYS:
+            changed = torch.cat([changed, *(change.recode[overlay.codes] for overlay in layouts[1:])])
+            layouts = layouts[:1]
         rows = gallery.catalogue.rows_of_classes(changed)
-        if len(rows) > _OVERLAY_SHARE * len(gallery):
+        if len(rows) + sum(len(overlay.rows) for overlay in layouts[1:]) > _OVERLAY_SHARE * len(gallery):
             return Support.of(gallery, operand_of, None if counted is None else counted.nonzero()[:, 0])
-        rows = rows if counted is None else rows[counted[rows]]
-        codes = change.recode[base.codes]
-        base = base._replace(codes=codes.masked_fill(is_among(codes, changed, n_classes), NO_CLASS))
+
+        recode = change.recode.masked_fill(is_among(change.recode, changed, n_classes), NO_CLASS)
+        layouts = [layout._replace(codes=recode[layout.codes]) for layout in layouts]
         if change.kept is not None:
             new_rows = change.kept.new_full((len(gallery) + len(change.ids) + 1,), -1)  # the last serves −1
             new_rows[change.kept] = torch.arange(len(gallery), device=new_rows.device)
-            base = base._replace(rows=new_rows[base.rows])
-        overlay = [Layout.of(rows, gallery.codes[rows], operand_of(gallery, rows))] if len(rows) else []
-        return Support([base, *overlay], n_classes)
+            layouts = [layout._replace(rows=new_rows[layout.rows]) for layout in layouts]
+        if len(rows := rows if counted is None else rows[counted[rows]]):
+            layouts.append(Layout.of(rows, gallery.codes[rows], operand_of(gallery, rows)))
+        return Support(layouts, n_classes)
 
     def energies(self, queries: Tensor) -> Tensor:
         """`[B, width]` of a `query_operand`, in the layouts' order and precision."""
         queries = queries.to(self.layouts[0].operand.dtype)
-        if queries.dtype == torch.float64:
-            products = [queries @ layout.operand.T for layout in self.layouts]
-            return products[0] if len(products) == 1 else torch.cat(products, dim=1)
-        # The large operand goes first, where a product does not copy it.
-        products = [inner_products(layout.operand, queries) for layout in self.layouts]
-        return (products[0] if len(products) == 1 else torch.cat(products)).T
+        if self._items_go_first:
+            products = [inner_products(layout.operand, queries) for layout in self.layouts]
+            return (products[0] if len(products) == 1 else torch.cat(products)).T
+        products = [inner_products(queries, layout.operand) for layout in self.layouts]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
 
     def smallest_by_class(self, values: Tensor, k: int) -> Tensor:
         """`[B, C, k]` of `[B, width]`, in rising order; `inf` where a class has fewer than `k` items."""
@@ -119,7 +125,9 @@ class Support:
         widths = [n_items * n_classes for n_items, n_classes in self._shapes]
         for flat, shape in zip(values.split(widths, dim=1), self._shapes, strict=True):
             rectangle = flat.unflatten(1, shape)
-            if k == 1:
+            if k == 1 and self._items_go_first:  # several times as fast along the way that they are stored
+                pieces.append(rectangle.permute(1, 2, 0).amin(0).T[:, :, None])
+            elif k == 1:
                 pieces.append(rectangle.amin(1)[:, :, None])
             else:
                 smallest = rectangle.mT.topk(min(k, shape[0]), largest=False).values

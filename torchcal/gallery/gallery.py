@@ -25,7 +25,8 @@ from .rows import Rows
 # balances a tail that every search pays for against a merge that costs as much as enrolling everything.
 # The second keeps what was fitted on the last merged gallery true of this one.
 _CHANGES_A_ROOT, _CHANGED_SHARE = 4, 1 / 16
-_SPARE_NEIGHBOURS = 8  # asked of an index that holds removed items, which few queries meet more of
+# An index that holds removed items is asked for this many more, plus this many times those expected.
+_SPARE_NEIGHBOURS, _SPARE_FACTOR = 8, 3
 _RETRAINING_GROWTH = 2  # after which an approximate index's cells no longer suit the gallery
 
 
@@ -216,12 +217,14 @@ class Gallery(Layer, saved_as="Gallery"):
         n_removed = self.n_removed
         if not len(queries):
             return Neighbours(queries.new_empty(0, k, dtype=torch.long), queries[:, :1].expand(0, k))
-        n_asked = min(len(self.base), k + _SPARE_NEIGHBOURS * bool(n_removed))
-        slots = self._index.search(queries, n_asked)
+        n_spare = _SPARE_NEIGHBOURS * bool(n_removed)
+        if self.exact:  # an approximate index must be asked alike whatever has been removed
+            n_spare = min(n_removed, n_spare + _SPARE_FACTOR * k * n_removed // len(self.base))
+        slots = self._index.search(queries, min(len(self.base), k + n_spare))
         rows = self._rows_at(slots)
         found = self._ranked(queries, rows, k)
-        if self.exact and n_removed > _SPARE_NEIGHBOURS:
-            is_short = (rows < 0).sum(1) > _SPARE_NEIGHBOURS
+        if self.exact and n_removed > n_spare:
+            is_short = (rows < 0).sum(1) > n_spare
         elif complete and not self.exact:
             is_short = (rows >= 0).sum(1) < min(k, len(self.base) - n_removed)
             is_short |= found.rows[:, -1] < 0

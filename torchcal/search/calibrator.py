@@ -62,6 +62,7 @@ class Calibrator(Layer, saved_as="SearchCalibrator"):
         self.identifier = Identifier()
         self._declare(depth=0)
         self._head_is_old = self._identifier_is_old = self._has_asked = False
+        self._last_thresholds: tuple[Tensor | None, list[float]] = None, []
         self._labels_looked_at: np.ndarray | None = None
         self._refresh()
 
@@ -144,8 +145,11 @@ class Calibrator(Layer, saved_as="SearchCalibrator"):
 
     def set_rule(self, group: int, rate: float, n_queries: int) -> SetRule:
         """The rule for match sets. It warns where they must be the whole gallery."""
-        thresholds = self.current_head().thresholds(rate)[group, None]
-        threshold, depth = float(thresholds), self.depth or depth_of(self.gallery)
+        thresholds = self.current_head().thresholds(rate)
+        on_device, on_host = self._last_thresholds
+        if on_device is not thresholds:  # so that only the first call waits for them
+            self._last_thresholds = _, on_host = thresholds, thresholds.tolist()
+        threshold, depth = on_host[group], self.depth or depth_of(self.gallery)
         if threshold == math.inf:
             problem = self.shortfall(group, rate) or (
                 f"index={self.gallery.factory!r} is too lossy for alpha={rate:g}: it missed too many "
@@ -155,7 +159,7 @@ class Calibrator(Layer, saved_as="SearchCalibrator"):
                 n_queries * len(self.gallery), f"{problem}. Listing the whole gallery for each query"
             )
             warn(f"{problem}. Every set is the whole gallery")
-        by_level = self.small.thresholds(thresholds)[0] if group == ANY and self.small.is_in_use else None
+        by_level = self.small.thresholds(thresholds)[ANY] if group == ANY and self.small.is_in_use else None
         return SetRule(threshold, by_level, group == ANY, depth)
 
     def shortfall(self, group: int, rate: float) -> str | None:

@@ -17,6 +17,7 @@ from .truth import Truth
 MAX_RESULTS = 2**28
 
 _FIRST_DEPTH, _DEPTH_GROWTH = 48, 8  # most sets are small, and each further search costs as much again
+_FIRST_ACCELERATOR_DEPTH = 512  # where depth costs little, and each further search waits for the host
 _PILOT = 16  # queries with large sets, whose sizes show early whether all the sets can fit
 
 
@@ -43,7 +44,9 @@ def match_sets(
     With `truth`, the items that it hides from a query are passed over.
     """
     # An approximate index is searched exactly as deep as in calibration, so that its misses are counted.
-    depth = _FIRST_DEPTH if gallery.exact else rule.depth
+    depth = rule.depth
+    if gallery.exact:
+        depth = _FIRST_DEPTH if queries.is_cpu else _FIRST_ACCELERATOR_DEPTH
     if rule.threshold == math.inf:
         depth = len(gallery)
     numbers = torch.arange(len(queries), device=queries.device)
