@@ -81,6 +81,22 @@ def newcomers(data: Labelled, wrapper: type, n_new: int, seed: int) -> Row:
     }
 
 
+def after_changes(data: Labelled, seed: int) -> Row:
+    """1,000 appends and removals, one at a time, on a gallery of 3,000."""
+    items, calibration, test = random_parts(data, seed, 3500, 2000, 4000)
+    search = CalibratedSearch(alpha=ALPHA).enroll(*items.rows(slice(3000))).calibrate(*calibration)
+    for row, gone in enumerate(np.random.default_rng(seed).permutation(3000)[:500], start=3000):
+        search.enroll(*items.rows(slice(row, row + 1)), append=True).remove(ids=gone)
+    fresh = CalibratedSearch().enroll(*items.rows(search.ids_of(range(3000)))).calibrate(*calibration)
+    report = search.evaluate(*test)
+    return {
+        "neighbours as a fresh wrapper's": float((search(test.x).index == fresh(test.x).index).double().mean()),
+        "coverage, any": report["coverage"],
+        "all": search.evaluate(*test, cover="all")["coverage"],
+        "precision at 95%": report["precision"],
+    }
+
+
 def relevance(path: Path, seed: int) -> Row:
     with np.load(path) as file:
         documents, queries, pairs = file["documents"], file["queries"], file["relevant"]
@@ -138,6 +154,7 @@ def tables(folder: Path) -> Iterator[tuple[str, dict[str, Row]]]:
     if "banking77" in sets:
         measures = {name: partial(answers, sets["banking77"], wrapper) for name, wrapper in wrappers.items()}
         yield "Answering or declining", {name: averaged(measure, 30) for name, measure in measures.items()}
+        yield "A changing gallery", {"banking77": averaged(partial(after_changes, sets["banking77"]), 3)}
     yield (
         "Newcomers",
         {

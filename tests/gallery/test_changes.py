@@ -2,10 +2,12 @@
 
 import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchcal
@@ -22,6 +24,11 @@ every_wrapper = pytest.mark.parametrize("wrapper", WRAPPERS)
 def ready(model, gallery=GALLERY, calibration=CALIBRATION, **options):
     model.enroll(*gallery, **options)
     return model.calibrate(*calibration) if hasattr(model, "calibrate") else model
+
+
+def version_1_state(name):
+    state = load_file(Path(__file__).parents[1] / "saved_states" / "v1" / f"{name}.safetensors")
+    return {key: tensor for key, tensor in state.items() if not key.startswith("expected")}
 
 
 def churn(model, n_steps, after_each=lambda: None):
@@ -242,3 +249,48 @@ def test_an_appended_calibration_query_sets_no_threshold():
     assert search.threshold(miss_rate=0.5) == pytest.approx(honest.threshold(miss_rate=0.5))
     with pytest.warns(CalibrationWarning, match="in the gallery themselves"):
         search.enroll(CALIBRATION[0][30:], CALIBRATION[1][30:], append=True)
+
+
+@pytest.mark.parametrize("kind", ["search", "search_approximate", "classes", "transductive"])
+@tolerates_little_data
+def test_a_version_1_state_identifies_and_changes(kind):
+    model = torchcal.load(version_1_state(kind))
+    x, labels = blobs(100, 4)
+    if hasattr(model, "identify"):
+        assert model.identify(x[40:], 0.5, delta=0.3).accepted.any()
+    model.enroll(x[:1] + 0.3, ["class 0"], append=True).remove(ids=[3])
+    assert (
+        len(model.gallery) == 40
+        and model.evaluate(x[40:] + 0.01, [f"class {y}" for y in labels[40:]])["coverage"] > 0.6
+    )
+
+
+def test_a_version_1_state_keeps_the_class_means_that_it_was_calibrated_for():
+    state = version_1_state("classes")
+    state["gallery.features"][0] *= 60  # an outlier today, but within version 1's 100 median radii
+    model = torchcal.load(state)
+    members = state["gallery.features"][model.gallery.codes == model.gallery.codes[0]]
+    for expected in (members.mean(0), members[1:].mean(0)):
+        torch.testing.assert_close(model.gallery.class_means.table.take(model.gallery.codes[0]), expected)
+        x, labels = blobs(200, 4, seed=5)
+        model.calibrate(x, [f"class {label}" for label in labels])
+
+
+@every_wrapper
+@pytest.mark.parametrize("score", ["learned", "hamming"])
+@tolerates_little_data
+def test_changes_work_under_any_score_and_an_empty_removal_changes_nothing(wrapper, score):
+    gallery, calibration, test = (
+        (x > 0 if score == "hamming" else x, y) for x, y in episode(10, 20, 200, dimension=32)
+    )
+    reference = blobs(300, 10, 32, seed=9)
+    model, fresh = (
+        wrapper(score=score).fit(*reference) if score == "learned" else wrapper(score=score) for _ in range(2)
+    )
+    ready(model, [part[:-2] for part in gallery], calibration).enroll(
+        gallery[0][-2:], gallery[1][-2:], append=True
+    )
+    model.remove(ids=[]).remove(ids=np.int64(0))
+    ready(fresh, [part[1:] for part in gallery], calibration)
+    torch.testing.assert_close(model.gallery.features, fresh.gallery.features)
+    assert model.evaluate(*test)["coverage"] == pytest.approx(fresh.evaluate(*test)["coverage"], abs=0.02)

@@ -129,3 +129,17 @@ def test_a_report_names_its_scope_and_promises_nothing_where_it_does_not_apply(w
     model.encoder[0].weight.data += 0.1
     with pytest.warns(CalibrationWarning, match="stale"):
         assert "Guarantee" not in str(model.evaluate(*test))
+
+
+def test_classes_that_are_small_only_because_they_are_rare_enlarge_no_set():
+    def zipf(n, seed):
+        x, labels = blobs(12 * n, 60, dimension=16, noise=0.8, seed=seed)
+        is_drawn = torch.rand(12 * n) < 1 / (1 + labels)
+        return x[is_drawn], labels[is_drawn]
+
+    model = CalibratedClassifier().enroll(*zipf(300, 0)).calibrate(*zipf(1000, 1))
+    assert (model.gallery.catalogue.sizes <= 2).sum() > 10 and not model.small_classes.is_in_use
+    model.enroll(TEST[0][:1], [99], append=True)
+    assert model.small_classes.is_in_use and (model.logits.levels >= 0).nonzero().tolist() == [
+        [len(model.classes) - 1]
+    ]

@@ -29,7 +29,10 @@ def by_lists(device="cpu", **options):
 
 @pytest.mark.parametrize("cover", ["any", "all"])
 def test_lists_of_each_class_give_the_sets_that_labels_give(cover, device):
-    search, labelled = by_lists(device), CalibratedSearch().enroll(*GALLERY).calibrate(*CALIBRATION)
+    search, labelled = (
+        by_lists(device),
+        CalibratedSearch().to(device).enroll(*GALLERY).calibrate(*CALIBRATION),
+    )
     found, expected = (model.match_sets(TEST[0], cover) for model in (search, labelled))
     assert [rows.tolist() for rows in found] == [rows.tolist() for rows in expected]
     report = search.evaluate(TEST[0], relevant=lists_for(TEST[1]), cover=cover, k=10)
@@ -62,6 +65,7 @@ def test_bad_lists_name_their_cause_and_change_nothing():
         (lambda: search.calibrate(x, relevant=[["doc 1"]]), "each of the 2"),
         (lambda: search.calibrate(x, [0, 1], relevant=[[], []]), "either labels or relevant"),
         (lambda: search.calibrate(x, relevant=[[], []]), "no calibration query"),
+        (lambda: search.calibrate(x, relevant=torch.eye(2, 200, dtype=torch.bool)), "a mask"),
         (lambda: search.evaluate(x, [0, 1]), "pass relevant"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -88,7 +92,7 @@ def test_with_sources_the_rates_hold_across_sources(index, device):
         *test[:2], sources=test[2]
     )
     assert 0.86 < report["coverage"] < 0.95 and report["ece"] < 0.06 and "across sources" in report.notes[0]
-    assert search.head.table.totals[2] == pytest.approx(500, abs=2)  # each burst counts once
+    assert float(search.head.table.totals[2]) == pytest.approx(500, abs=2)  # each burst counts once
 
 
 def test_a_query_is_judged_as_if_its_own_source_were_not_enrolled():

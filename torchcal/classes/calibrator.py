@@ -15,17 +15,19 @@ from ..data.labels import NO_CLASS
 from ..errors import warn
 from ..gallery.enrolment import Enrolment, Followed
 from ..gallery.queries import both_readings, within_reach
-from ..gallery.small_classes import DRAWS, LEVEL_SIZES, USUAL
+from ..gallery.small_classes import USUAL
 from ..scores.clusters import Clusters
 from ..search.calibrator import UPDATING
 from ..search.identification import Identifier, pilot_of
 from ..state.layer import Layer
 from .logits import ClassLogits
 from .set_scores import SetScores, past_rounding
+from .thinning import are_small_by_chance, fit_level
 
 MAX_GROUPS = 2**20
 
 _MAX_FITTED_ENTRIES = 2**24  # queries by classes to fit on: more would not improve a few numbers
+_MAX_THINNED_ENTRIES = 2**22  # the same for small classes, whose fit holds several such tables
 _MAX_KEPT_ENTRIES = 2**25  # energies kept between changes. With more, each change scores every query anew
 _SINGLE_FROM = 2**18  # numbers in a support set, from which float32 products save real time
 _MOST_ROUNDING = 0.02  # of a logit in float32, at worst. Allowing for more would show in the sets' sizes
@@ -68,16 +70,15 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
         self.enrolment.check_not_leaked(queries.codes != NO_CLASS)
         self.logits.small.reset(gallery.catalogue.sizes)
         is_single = queries.features.dtype == gallery.base.dtype == torch.float32
-        self.logits.reset(
-            is_single and self.set_scores.method == "lac" and gallery.base.numel() >= _SINGLE_FROM
+        is_worth_it = self.set_scores.method == "lac" and gallery.base.numel() >= _SINGLE_FROM
+        natural_below = (
+            self.enrolment.n_known if are_small_by_chance(self.enrolment, self.logits.small) else 0
         )
+        self.logits.reset(is_single and is_worth_it, natural_below)
         self._fit_temperature()
-        if (
-            self.logits.single
-            and self.logits.rounding(evenly_spaced(queries.features, _ROUNDING_SAMPLE)).median()
-            > _MOST_ROUNDING
-        ):
-            self.logits.reset(single=False)
+        sample = evenly_spaced(queries.features, _ROUNDING_SAMPLE)
+        if self.logits.single and self.logits.rounding(sample).median() > _MOST_ROUNDING:
+            self.logits.reset(False, natural_below)
             self._fit_temperature()
         self._assign_head()
 
@@ -124,7 +125,8 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
 
     def update_answers(self, with_identifier: bool = False) -> None:
         """Set `enrolled_head` and the identifier, which most users never need, when they are next read."""
-        if not (self._answers_are_old or (with_identifier and not self.identifier.is_assigned)):
+        is_due = self._answers_are_old or (with_identifier and not self.identifier.is_assigned)
+        if not (is_due and self.head.calibrated):
             return
         with UPDATING, self.atomic():
             gallery, queries, roles = self.enrolment.gallery, self.enrolment.queries, self.enrolment.roles
@@ -151,8 +153,9 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
 
     @property
     def _uses_every_query(self) -> bool:
-        """A distance needs no temperature, so unless small classes are eased nothing has to be held out."""
-        return self.set_scores.method == "distance" and not self.logits.small.is_in_use
+        """A distance needs no temperature, so without small classes nothing has to be held out."""
+        has_small_classes = self.logits.small.is_in_use or not self.logits.is_large.all()
+        return self.set_scores.method == "distance" and not has_small_classes
 
     @property
     def _chunk_size(self) -> int:
@@ -214,31 +217,18 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
 
     def _allow_for_small_classes(self) -> None:
         """Fit each level of small class when the support set first has one."""
-        small, queries = self.logits.small, self.enrolment.queries
-        for level in sorted(
-            set(small.levels_among(self.enrolment.gallery.catalogue.sizes)) - {*small.fitted}
-        ):
-            rows = self._fitting_rows()
-            rows = rows[self.logits.levels[queries.codes[rows]] == USUAL]
-            rows = evenly_spaced(rows, max(1, _MAX_FITTED_ENTRIES // (DRAWS**2 * len(self.logits.levels))))
-            if not len(rows):
-                continue
-            energies, codes = in_chunks(self._energies_at, self._chunk_size, rows), queries.codes[rows]
-            draws = [
-                self.logits.thinned(queries.features[rows], LEVEL_SIZES[level], seed) for seed in range(DRAWS)
-            ]
-            self.logits.correct(level, energies, draws, codes)
-            thinned = [
-                self.set_scores.of(
-                    draw[0],
-                    self.logits.as_if_thinned(level, energies, draw, codes).softmax(1),
-                    codes[:, None],
-                )
-                for draw in draws
-            ]
+        logits, queries = self.logits, self.enrolment.queries
+        levels = set(logits.levels.unique().tolist()) - {USUAL, *logits.small.fitted}
+        if not levels:
+            return
+        rows = self._fitting_rows()
+        rows = rows[logits.is_large[queries.codes[rows]]]
+        rows = evenly_spaced(rows, max(1, _MAX_THINNED_ENTRIES // len(logits.levels)))
+        for level in sorted(levels) if len(rows) else ():
+            energies = in_chunks(self._energies_at, self._chunk_size, rows)
+            usual, thinned = fit_level(level, queries.take(rows), energies, logits, self.set_scores)
             # With a threshold for each class, a small one needs no allowance.
-            usual = self.scores(energies, codes[:, None])[2][:, 0]
-            small.learn(level, usual[:0] if self.per_class else usual, torch.stack(thinned)[:, :, 0])
+            logits.small.learn(level, usual[:0] if self.per_class else usual, thinned)
 
     def _assign_head(self) -> None:
         self._allow_for_small_classes()

@@ -21,7 +21,7 @@ from .support import Layout, OperandOf, Support, item_operand, query_operand
 # The energy to a class is two parts that to its mean, and one part that to its nearest example. Means win
 # with few examples a class and neighbours with many; this blend is near the best in both.
 _MEAN_PARTS, _ALL_PARTS = 2, 3
-_PRODUCT_CHUNKS = 3  # the products are read only once, so they may be this many times a usual chunk
+_PRODUCT_CHUNKS = 5  # the products are read only once, so they may be this many times a usual chunk
 _FEWEST_QUERIES = 32  # a chunk, or the matrix product would be slow
 
 _FEWEST_TO_CORRECT = 30  # queries, below which a small class's logit is better left as it is
@@ -63,15 +63,17 @@ class ClassLogits(Layer, saved_as="ClassLogits"):
     single: bool  # whether products are in float32. In float64, no result depends on its batch
     corrections: Tensor  # [levels, 4]; empty until a level has one
     support: Support
-    levels: Tensor  # [C]
+    natural_below: int  # a class with an item of a lower serial is small only because it is rare
+    levels: Tensor  # [C]; `USUAL` for those too
+    is_large: Tensor  # [C]: the classes that can be thinned
 
     def __init__(self, gallery: Gallery, scaling: TemperatureScaling, small: SmallClasses) -> None:
         super().__init__()
         self._refer_to(gallery=gallery, scaling=scaling, small=small)
-        self._declare("corrections", single=False)
+        self._declare("corrections", single=False, natural_below=0)
 
-    def reset(self, single: bool) -> None:
-        self._clear("corrections", single=single)
+    def reset(self, single: bool, natural_below: int) -> None:
+        self._clear("corrections", single=single, natural_below=natural_below)
         self.follow(None)
 
     def follow(self, change: Change | None) -> None:
@@ -88,6 +90,9 @@ class ClassLogits(Layer, saved_as="ClassLogits"):
         else:
             self.support = self.support.after(change, gallery, self.operand_of)
         self.levels = self.small.levels_of(gallery.catalogue.sizes)
+        self.is_large = self.levels == USUAL
+        if self.natural_below:
+            self.levels = self.levels.masked_fill(gallery.catalogue.classes_before(self.natural_below), USUAL)
         self._find_small_classes()
 
     @property
@@ -153,13 +158,12 @@ class ClassLogits(Layer, saved_as="ClassLogits"):
         self, level: int, energies: Tensor, thinned: Sequence[tuple[Tensor, Tensor]], codes: Tensor
     ) -> None:
         """Fit a level's correction, on `[B]` queries of larger classes and what `thinned` gives for them."""
-        is_usual = self.levels == USUAL
-        if len(codes) < _FEWEST_TO_CORRECT or is_usual.sum() < 2:
+        if len(codes) < _FEWEST_TO_CORRECT or self.is_large.sum() < 2:
             return
         rivals, features, match = self._rivals(energies), [], []
         for thinned_energies, radii in thinned:
-            logits = self.scaling(-thinned_energies).masked_fill(~is_usual, -math.inf)
-            logits, columns = logits.topk(min(_RIVALS, int(is_usual.sum())))
+            logits = self.scaling(-thinned_energies).masked_fill(~self.is_large, -math.inf)
+            logits, columns = logits.topk(min(_RIVALS, int(self.is_large.sum())))
             features.append(
                 torch.stack([logits, rivals.gather(1, columns), radii[columns]], dim=2).flatten(0, 1)
             )

@@ -139,6 +139,11 @@ class Catalogue(Layer, saved_as="Catalogue"):
         """Every row of these classes, in order."""
         return is_among(self.codes, codes, len(self.sizes)).nonzero()[:, 0]
 
+    def classes_before(self, serial: int) -> Tensor:
+        """`[C]`: whether each class has an item that was enrolled before this one."""
+        is_earlier = (self.serials < serial).long()
+        return sum_by(self.codes - NO_CLASS, is_earlier, len(self.sizes) + 1)[1:] > 0
+
     def members(self, codes: Tensor, limit: int) -> Tensor:
         """`[B, <= limit]` rows of each class, padded with −1. A larger class gives a uniform sample."""
         rows = self.rows_of_classes(codes)

@@ -53,6 +53,7 @@ class Enrolment(Layer, saved_as="Enrolment"):
     labels: list[Label | None] | None
     sources: list[Label | None] | None
     relevant: list[list[Label]] | None
+    n_known: int  # the items with a lower serial were enrolled when these queries were drawn
 
     def __init__(self, embedder: Embedder, fitting: Fitting, gallery: Gallery, fewest_aside: int = 0) -> None:
         super().__init__()
@@ -60,6 +61,7 @@ class Enrolment(Layer, saved_as="Enrolment"):
         self.fewest_aside = fewest_aside
         self._inputs: list[EnrolledInputs] = []
         self._declare("embeddings", "distinct", "aside", "held_out", labels=None, sources=None, relevant=None)
+        self._declare(n_known=0)
 
     @property
     def has_queries(self) -> bool:
@@ -99,6 +101,8 @@ class Enrolment(Layer, saved_as="Enrolment"):
         self.embedder.dimension = items.embeddings.shape[1]
         n_before = self.gallery.catalogue.n_enrolled
         change = self.gallery.append(items)
+        if not append:
+            self.n_known = self.gallery.catalogue.n_enrolled
         if self.embedder.encoder is not None:
             serials = range(n_before, self.gallery.catalogue.n_enrolled)
             self._inputs = [*self._inputs, EnrolledInputs(data, group, serials)]
@@ -134,6 +138,7 @@ class Enrolment(Layer, saved_as="Enrolment"):
         self._forget_queries()
         if len(self.gallery):
             self.embedder.check_dimension(reference.embeddings)
+        if len(self.gallery) and self.fitting.scorer.needs_fit:
             self.gallery.rebuild(self.gallery.embeddings)
         self.embedder.dimension = reference.embeddings.shape[1]
 
@@ -145,6 +150,8 @@ class Enrolment(Layer, saved_as="Enrolment"):
         items, originals, distinct = self.fitting.unseen(items, group)
         if self.fitting.scorer.needs_fit and not self.fitting.fitted:
             self.gallery.rebuild(self.gallery.embeddings)
+        self.gallery.use_usual_outlier_rule()
+        self.n_known = self.gallery.catalogue.n_enrolled
         self._hold(items, distinct=distinct)
         self._split(items, originals)
 

@@ -62,6 +62,7 @@ class Gallery(Layer, saved_as="Gallery"):
     centre: Tensor
     trained_on: int
     n_changes: int  # items appended or removed since the last merge
+    reach_in_medians: float | None  # the outlier rule that a version 1 calibration was made for
     scorer: Geometric
 
     def __init__(self, scorer: Geometric, factory: str = "Flat", search_parameters: str = "") -> None:
@@ -72,7 +73,7 @@ class Gallery(Layer, saved_as="Gallery"):
         self.catalogue = Catalogue()
         self._approximate: ApproximateIndex | None = None
         self._declare("base", "tail", "base_embeddings", "tail_embeddings", "slots", "centre", "packed")
-        self._declare(trained_on=0, n_changes=0)
+        self._declare(trained_on=0, n_changes=0, reach_in_medians=None)
         self._index = BaseIndex(scorer, self.base, self.centre, None)
 
     def __len__(self) -> int:
@@ -116,7 +117,7 @@ class Gallery(Layer, saved_as="Gallery"):
     @cached_property
     def class_means(self) -> ClassMeans:
         with torch.inference_mode(False):
-            return ClassMeans.of(self.features, self.codes, len(self.catalogue.sizes))
+            return ClassMeans.of(self.features, self.codes, len(self.catalogue.sizes), self.reach_in_medians)
 
     # Changing it.
 
@@ -169,6 +170,11 @@ class Gallery(Layer, saved_as="Gallery"):
     def merge(self) -> None:
         """Take the tail into the index, and drop the removed items from it."""
         self._adopt(self.features, self.embeddings if self.scorer.needs_fit else None)
+
+    def use_usual_outlier_rule(self) -> None:
+        if self.reach_in_medians is not None:
+            self.reach_in_medians = None
+            vars(self).pop("class_means", None)
 
     def exact_over(self, features: Tensor, scorer: Geometric | None = None) -> "Gallery":
         """An exact, unlabelled gallery of other features, which it does not copy."""

@@ -13,7 +13,7 @@ from .rows import Rows
 
 # One far outlier would carry its class's mean away. With this weight, a whole class of them keeps its own.
 _OUTLIER_WEIGHT = 1e-12
-_RADIUS_SAMPLE = 2**12
+_RADIUS_SAMPLE = 2**13  # items that show how far out the bulk reaches
 
 
 class ClassMeans(NamedTuple):
@@ -22,10 +22,15 @@ class ClassMeans(NamedTuple):
     reach: Tensor  # from the origin, past which an item is an outlier
 
     @classmethod
-    def of(cls, features: Tensor, codes: Tensor, n_classes: int) -> "ClassMeans":
+    def of(
+        cls, features: Tensor, codes: Tensor, n_classes: int, reach_in_medians: float | None
+    ) -> "ClassMeans":
+        """`reach_in_medians` replaces the usual rule for outliers by a multiple of the median radius."""
         sample = evenly_spaced(features, _RADIUS_SAMPLE)
         origin = robust_centre(sample)
-        blank = cls(Rows.of(features), origin, outlier_fences((sample - origin).norm(dim=1))[1])
+        radii = (sample - origin).norm(dim=1)
+        reach = outlier_fences(radii)[1] if reach_in_medians is None else reach_in_medians * radii.median()
+        blank = cls(Rows.of(features), origin, reach)
         return blank._replace(table=Rows.of(blank.average(features, codes, n_classes)))
 
     def average(self, features: Tensor, groups: Tensor, n_groups: int) -> Tensor:

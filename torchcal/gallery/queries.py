@@ -114,6 +114,11 @@ def split_roles(items: Items, originals: Tensor, share: float) -> tuple[Tensor, 
 def relevant_rows(relevant: np.ndarray, catalogue: Catalogue, strict: bool = False) -> Tensor:
     """`[Q, M]` rows of each query's relevant items, padded with −1. `strict` refuses an unknown id."""
     lists = [dict.fromkeys(ids.tolist()) for ids in relevant]
+    if strict and any(
+        len(ids) == len(catalogue) > 2 and names.keys() <= {0, 1}
+        for ids, names in zip(relevant, lists, strict=True)
+    ):
+        raise ValueError("relevant must list each query's ids, but looks like a mask over the gallery")
     ids = list({name: None for names in lists for name in names})
     row_of = dict(zip(ids, catalogue.rows_of_ids(ids).tolist(), strict=True))
     unknown = [name for name, row in row_of.items() if row < 0]

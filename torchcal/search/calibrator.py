@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._core.grouping import permutation
 from ..calibration.head import ConformalHead
@@ -139,6 +140,8 @@ class Calibrator(Layer, saved_as="SearchCalibrator"):
                 self.gallery.merge()
                 self._refresh()
                 self._head_is_old = self._identifier_is_old = self.head.calibrated and self.has_guarantees
+        if not self.head.calibrated:
+            return
         self.current_head()
         if self._identifier_is_old:
             self.current_identifier()
@@ -274,7 +277,8 @@ class Calibrator(Layer, saved_as="SearchCalibrator"):
         self._allow_for_small_classes(evidence)
         has_match, cautious = evidence.n_matches > 0, roles.weights()
         sets_gap = has_match & roles.held_out if self.small.is_in_use else has_match
-        gaps = self.small.eased(self._bound(evidence.gaps, 1), self.small.levels_of(evidence.n_matches))
+        class_sizes = pad(self.gallery.catalogue.sizes, (0, 1))[self.enrolment.queries.codes]
+        gaps = self.small.eased(self._bound(evidence.gaps, 1), self.small.levels_of(class_sizes))
         is_match = ~evidence.match_scores.isnan()
         owners = is_match.nonzero()[:, 0]
         tables = {

@@ -350,6 +350,7 @@ class CalibratedSearch(Wrapper, saved_as="CalibratedSearch"):
         return self.calibrator.set_rule(group, self.head.rate(alpha), n_queries)
 
     def _require_guarantees(self, call: str, thorough: bool = False) -> None:
+        self.enrolment.require_gallery()
         self._require_calibration()
         if not self.calibrator.has_guarantees:
             raise ValueError(

@@ -18,7 +18,7 @@ MAX_RESULTS = 2**28
 
 _FIRST_DEPTH, _DEPTH_GROWTH = 48, 8  # most sets are small, and each further search costs as much again
 _FIRST_ACCELERATOR_DEPTH = 512  # where depth costs little, and each further search waits for the host
-_PILOT = 16  # queries with large sets, whose sizes show early whether all the sets can fit
+_PILOT = 32  # queries whose sets show early whether all the sets can fit
 
 
 def check_results(n_results: float, request: str) -> None:
@@ -50,7 +50,10 @@ def match_sets(
     if rule.threshold == math.inf:
         depth = len(gallery)
     numbers = torch.arange(len(queries), device=queries.device)
-    return _Search(gallery, small, queries, rule, truth).sets_from(min(depth, len(gallery)), numbers)
+    search, depth = _Search(gallery, small, queries, rule, truth), min(depth, len(gallery))
+    if queries.is_cpu:  # where even the first search of so many queries is slow
+        search.check_fit(depth, numbers)
+    return search.sets_from(depth, numbers)
 
 
 class _Search(NamedTuple):
@@ -72,12 +75,16 @@ class _Search(NamedTuple):
             return sets
 
         depth, numbers = min(len(self.gallery), _DEPTH_GROWTH * depth), numbers[unfinished]
-        if len(numbers) > _PILOT and len(numbers) * len(self.gallery) > MAX_RESULTS:
-            pilot = self.sets_from(depth, evenly_spaced(numbers, _PILOT))
-            check_results(len(numbers) * sum(map(len, pilot)) / len(pilot), "a match set for each query")
+        self.check_fit(depth, numbers)
         for place, rows in zip(unfinished, self.sets_from(depth, numbers), strict=True):
             sets[place] = rows
         return sets
+
+    def check_fit(self, depth: int, numbers: Tensor) -> None:
+        """Refuse sets that are too large in all, going by those of a few queries."""
+        if len(numbers) > _PILOT and len(numbers) * len(self.gallery) > MAX_RESULTS:
+            pilot = self.sets_from(depth, evenly_spaced(numbers, _PILOT))
+            check_results(len(numbers) * sum(map(len, pilot)) / len(pilot), "a match set for each query")
 
     def _sets_to(self, depth: int, numbers: Tensor) -> tuple[list[Tensor], np.ndarray]:
         """The sets among the first `depth` neighbours, and `[B]` whether each may go on past them."""
