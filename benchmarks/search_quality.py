@@ -90,7 +90,9 @@ def after_changes(data: Labelled, seed: int) -> Row:
     fresh = CalibratedSearch().enroll(*items.rows(search.ids_of(range(3000)))).calibrate(*calibration)
     report = search.evaluate(*test)
     return {
-        "neighbours as a fresh wrapper's": float((search(test.x).index == fresh(test.x).index).double().mean()),
+        "neighbours as a fresh wrapper's": float(
+            (search(test.x).index == fresh(test.x).index).double().mean()
+        ),
         "coverage, any": report["coverage"],
         "all": search.evaluate(*test, cover="all")["coverage"],
         "precision at 95%": report["precision"],
@@ -153,7 +155,7 @@ def tables(folder: Path) -> Iterator[tuple[str, dict[str, Row]]]:
     wrappers = {"search": CalibratedSearch, "classifier": CalibratedClassifier}
     if "banking77" in sets:
         measures = {name: partial(answers, sets["banking77"], wrapper) for name, wrapper in wrappers.items()}
-        yield "Answering or declining", {name: averaged(measure, 30) for name, measure in measures.items()}
+        yield "Answering or declining", {name: averaged(measure, 100) for name, measure in measures.items()}
         yield "A changing gallery", {"banking77": averaged(partial(after_changes, sets["banking77"]), 3)}
     yield (
         "Newcomers",

@@ -30,14 +30,14 @@ def test_a_cut_that_falls_short_passes_at_most_delta_of_the_time_by_enumeration(
 
 
 def test_the_walk_stops_at_the_first_failed_binomial_test(device):
-    answers, pilot = draw(3000, device), draw(1000, device)
+    answers, pilot = draw(3000, device), draw(960, device)
     cut = precision_cut(answers, pilot, 0.8, 0.1)
 
     def p_value(cut):
         accepted = answers.confidence >= cut
         return binom.cdf(int((~answers.right[accepted]).sum()), int(accepted.sum()), 0.2)
 
-    next_cut = pilot.confidence[pilot.confidence < cut].sort(descending=True).values[19]
+    next_cut = pilot.confidence[pilot.confidence < cut].sort(descending=True).values[29]
     assert p_value(cut) <= 0.1 < p_value(next_cut) and 0.58 < cut < 0.68
 
 

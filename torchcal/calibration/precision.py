@@ -19,8 +19,8 @@ from torch import Tensor
 from .._core.grouping import sum_by
 from .binomial import clopper_pearson
 
-# Steps of 2% of the answers. Finer ones gain little, and give noise more chances to end the walk.
-_N_CUTS = 50
+# Steps of 3% of the answers. Finer ones gain little, and give noise more chances to end the walk.
+_N_CUTS = 32
 # The walk starts at the first cut whose margin in the pilot is at least this share of the best. The best
 # itself is often a lucky one, too far down.
 _START_MARGIN = 0.9
@@ -62,7 +62,7 @@ def precision_cut(
     >>> confidence = torch.linspace(0, 1, 1001)
     >>> answers = Answers(confidence, confidence > 0.5)
     >>> round(precision_cut(answers, answers, precision=0.9, delta=0.1), 2)
-    0.46
+    0.47
     """
     if not len(answers.right) or not len(pilot.right):
         return math.inf
