@@ -23,7 +23,7 @@ from .._core.sorting import argsort, argsort_groups, sort
 from .smallest import products_at
 
 _LEVELS = 127
-_RUN = 32
+_RUN = 16
 _TILE_ROWS, _TILE_QUERIES = 8192, 512  # their int32 products stay in the last cache
 _SLACK = 1e-5  # of a key's terms, for the float32 arithmetic of the bounds themselves
 _PEAKED = 1.25  # times a Gaussian's largest coordinate, from which a rotation makes the residuals smaller
@@ -96,21 +96,25 @@ class Int8Screen:
             rows = self.order.new_zeros(n_queries, k)
             return factors.new_zeros(n_queries, k), rows, torch.zeros_like(rows[:, 0], dtype=torch.bool)
 
-        queries, rows = survivors
-        by_query = argsort_groups(queries, n_queries)
-        queries, rows = queries[by_query], rows[by_query]
-        counts = queries.bincount(minlength=n_queries)
-        starts = counts.cumsum(0) - counts
-        table = factors.new_full((n_queries, max(k, int(counts.max()))), math.inf)
-        table[queries, torch.arange(len(rows), device=rows.device) - starts[queries]] = products_at(
-            factors, self.operand, queries, rows
-        )
-        keys, places = table.topk(k, largest=False)
-        places = (starts[:, None] + places).clamp_(max=len(rows) - 1)
-        return keys, rows[places], keys[:, -1].isfinite()
+        floors, rows = _by_query(*survivors, n_queries, k)
 
-    def _survivors(self, queries: Rounded, k: int) -> tuple[Tensor, Tensor] | None:
-        """The queries and rows of the pairs that the bounds cannot rule out; None if those are too many."""
+        def exact_keys(wanted: Tensor) -> Tensor:
+            queries, _ = wanted.nonzero(as_tuple=True)
+            keys = products_at(factors, self.operand, queries, rows[wanted])
+            return torch.full_like(floors, math.inf).masked_scatter_(wanted, keys)
+
+        # The exact keys of the k likeliest rows make a lower cut than their ceilings did.
+        is_likely = torch.zeros_like(floors, dtype=torch.bool).scatter_(
+            1, floors.topk(k, largest=False).indices, True
+        )
+        is_likely &= floors.isfinite()
+        keys = exact_keys(is_likely)
+        cut = keys.where(is_likely, -math.inf).amax(1, keepdim=True)
+        keys, places = keys.minimum(exact_keys((floors <= cut) & ~is_likely)).topk(k, largest=False)
+        return keys, rows.gather(1, places), keys[:, -1].isfinite()
+
+    def _survivors(self, queries: Rounded, k: int) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The queries, rows and floors of the pairs that no bound rules out; None if they are too many."""
         n_queries = len(queries.scales)
         ceilings = queries.scales.new_full((k, n_queries), math.inf)  # of k distinct rows
         buffer = self.order.new_empty(min(_TILE_ROWS, len(self.order)), n_queries, dtype=torch.int32)
@@ -140,7 +144,7 @@ class Int8Screen:
         kept = (floors <= ceilings[-1, columns]) & (places < len(self.operand))
         if not 0 < int(kept.sum()) <= n_queries * (_MOST_SCORED * len(self.operand) + k):
             return None
-        return columns[kept], self.order[places[kept]]
+        return columns[kept], self.order[places[kept]], floors[kept]
 
     def _round(self, vectors: Tensor, run: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The fields of `Rounded`, with one scale for each `run` rows."""
@@ -156,6 +160,17 @@ class Int8Screen:
             1 if self.rotation is None else dimension**0.5
         )
         return integers.to(torch.int8), scales, lengths, residuals + float32_error * lengths
+
+
+def _by_query(queries: Tensor, rows: Tensor, floors: Tensor, n_queries: int, k: int) -> tuple[Tensor, Tensor]:
+    """Listed pairs as `[B, at least k]` floors and rows, filled up with `inf` and 0."""
+    order = argsort_groups(queries, n_queries)
+    counts = queries.bincount(minlength=n_queries)
+    is_filled = torch.arange(max(k, int(counts.max())), device=counts.device) < counts[:, None]
+    return (
+        floors.new_full(is_filled.shape, math.inf).masked_scatter_(is_filled, floors[order]),
+        rows.new_zeros(is_filled.shape).masked_scatter_(is_filled, rows[order]),
+    )
 
 
 def _lowered(ceilings: Tensor, run_ceilings: Tensor) -> Tensor:
