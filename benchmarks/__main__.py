@@ -1,4 +1,4 @@
-"""Time every feature beside its peers, and measure quality on your own embeddings."""
+"""Time every feature beside its peers, and measure quality on real embeddings."""
 
 import argparse
 import json
@@ -6,50 +6,85 @@ from pathlib import Path
 
 import torch
 
-from . import enrolled, harness, pairs, parts, quality, ranks, tables
-from .data import load
+from . import (
+    enrolled,
+    harness,
+    joins,
+    pair_quality,
+    pairs,
+    parts,
+    quality,
+    ranks,
+    search_quality,
+    shared,
+    tables,
+)
 
-SECTIONS = {"pairs": pairs.jobs, "parts": parts.jobs, "enrolled": enrolled.jobs}
+SPEED = {"pairs": pairs, "parts": parts, "enrolled": enrolled, "joins": joins, "shared": shared}
+QUALITY = {
+    "quality": quality,
+    "pair-quality": pair_quality,
+    "search-quality": search_quality,
+    "join-quality": joins,
+}
 
 
-def speed(sections, device, quick):
-    for section in sections:
-        if section in SECTIONS:
-            yield from (harness.run(job, device) for job in SECTIONS[section](device, quick))
-        elif section == "ranks" and device.type == "cpu":
-            yield ranks.row(8000 if quick else 50_000)
-
-
-def main() -> None:
-    everything = [*SECTIONS, "ranks", "quality"]
+def parse_options():
+    everything = [*SPEED, "ranks", *QUALITY]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--quick", action="store_true", help="small sizes only")
-    parser.add_argument(
-        "--data", type=Path, nargs="+", default=[], help=".npz files with embeddings and labels"
-    )
+    parser.add_argument("--data", type=Path, help="the folder that `benchmarks.datasets` wrote to")
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--jobs", default="", help="only the speed jobs whose name holds this text")
     parser.add_argument("--json", type=Path, help="write the results here too")
+    parser.add_argument("--markdown", type=Path, help="and the tables here")
     parser.add_argument("--chart", type=Path, help="draw time and memory against size here")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a CUDA GPU, and torch finds none")
-    device, datasets = torch.device(options.device), {path.stem: load(path) for path in options.data}
+    return options
 
+
+def speed_rows(options, device):
+    for section in options.only:
+        if section in SPEED:
+            jobs = SPEED[section].jobs(device, options.quick)
+            yield from (harness.run(job, device) for job in jobs if options.jobs in job.name)
+        elif section == "ranks" and device.type == "cpu":
+            yield ranks.row(8000 if options.quick else 50_000)
+
+
+def quality_tables(options):
+    for section in options.only:
+        if section in QUALITY and options.data:
+            yield from ((title, rows) for title, rows in QUALITY[section].tables(options.data) if rows)
+
+
+def main() -> None:
+    options, lines = parse_options(), []
+    device = torch.device(options.device)
     results = {"machine": tables.machine(device), "speed": [], "quality": {}}
-    print("; ".join(f"{name}: {value}" for name, value in results["machine"].items()), end="\n\n")
-    for row in speed(options.only, device, options.quick):
+
+    def show(text):
+        print(text, flush=True)
+        lines.append(text)
+
+    show("; ".join(f"{name}: {value}" for name, value in results["machine"].items()) + "\n")
+    for row in speed_rows(options, device):
         if not results["speed"]:
-            print(tables.header(tables.SPEED_COLUMNS))
+            show(tables.header(tables.SPEED_COLUMNS))
         results["speed"].append(row)
-        print(tables.speed_lines(row), flush=True)
-    for title, rows in quality.tables(datasets if "quality" in options.only else {}):
+        show(tables.speed_lines(row))
+    for title, rows in quality_tables(options):
         results["quality"][title] = rows
-        print(f"\n### {title}\n\n{tables.header(['data', *next(iter(rows.values()))])}")
-        print("\n".join(tables.line([name, *row.values()]) for name, row in rows.items()), flush=True)
+        show(f"\n### {title}\n\n{tables.header(['data', *next(iter(rows.values()))])}")
+        show("\n".join(tables.line([name, *row.values()]) for name, row in rows.items()))
 
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
+    if options.markdown:
+        options.markdown.write_text("\n".join(lines) + "\n")
     if options.chart:
         from .chart import save_chart
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 def save_chart(rows: list[dict[str, Any]], path: Path) -> None:
     series: dict[str, list[tuple[int, float, float]]] = {}
     for row in rows:
-        if row["job"] == "calibrate pairs":
+        if row["job"] == "calibrate all pairs":
             n = int(row["size"].split()[0].replace(",", ""))
             if row["size"] == f"{n:,} × 128, {n // 20:,} classes":
                 for result in [row | {"peer": "torchcal"}, *row["peers"]]:

@@ -45,9 +45,10 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def _round(call: Callable[[], Any]) -> float:
-    """The median of as many calls as fill a fifth of a second."""
-    time.sleep(0.15)  # until another library's threads stop spinning
-    times, end = [], time.perf_counter() + 0.2
+    """The median of as many calls as fill a fifth of a second, or a twentieth on a GPU, which is steadier."""
+    on_gpu = torch.cuda.is_initialized()
+    time.sleep(0 if on_gpu else 0.15)  # until another library's threads stop spinning
+    times, end = [], time.perf_counter() + (0.05 if on_gpu else 0.2)
     while time.perf_counter() < end:
         times.append(_timed(call)[0])
     return median(times)

@@ -1,9 +1,5 @@
-"""Joins: speed beside neighbour searches, and quality beside BARGAIN.
+"""Joins: speed beside neighbour searches, and quality beside BARGAIN."""
 
-python -m benchmarks.joins FOLDER   # the quality tables alone
-"""
-
-import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -18,7 +14,6 @@ from torchcal import CalibratedJoin
 
 from .data import blobs
 from .harness import Job, Peer
-from .tables import header, line
 
 PRECISION, DELTA, BUDGET = 0.9, 0.1, 400
 NEIGHBOURS, DIMENSION = 10, 384
@@ -240,9 +235,3 @@ def tables(folder: Path, n_runs: int = 50):
         "Joins against an adversary",
         {name: adversarial_row(pick, n_runs) for name, pick in ADVERSARIES.items()},
     )
-
-
-if __name__ == "__main__":
-    for title, rows in tables(Path(sys.argv[1])):
-        print(f"\n### {title}\n\n{header(['data', *next(iter(rows.values()))])}")
-        print("\n".join(line([name, *row.values()]) for name, row in rows.items()), flush=True)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from torchcal import (
     metrics,
 )
 
-from .data import Labelled, support_and_queries, thirds
+from .data import Labelled, load, support_and_queries, thirds
 
 ALPHA, FEWEST_NEW_CLASSES = 0.05, 30
 
@@ -190,8 +191,10 @@ def drift(data, seed):
 SPLITS, MORE_SPLITS = 5, {match_sets: 30, class_coverage: 30, class_miss_rates: 30, strangers: 150}
 
 
-def tables(datasets: dict[str, Labelled]) -> Iterator[tuple[str, dict[str, dict[str, float]]]]:
+def tables(folder: Path) -> Iterator[tuple[str, dict[str, dict[str, float]]]]:
     """Each table's title and rows: means over the splits, and of a list its worst entry's mean."""
+    paths = [folder / f"{name}.npz" for name in ("banking77", "omniglot", "seismic")]
+    datasets = {path.stem: load(path) for path in paths if path.exists()}
     plain = {name: (data,) for name, data in datasets.items()}
     by_kind = {
         f"{name}, {'new' if new else 'seen'} classes": (data, new)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 PACKAGES = "torch faiss-cpu numpy torchmetrics scikit-learn crepes mapie torchcp probmetrics relplot"
+PACKAGES += " sentence-transformers bargain"
 SPEED_COLUMNS = ["job", "size", "torchcal", "MB", "beside", "its time", "its MB", "speed-up", "same answer"]
 
 
