@@ -95,6 +95,27 @@ def small_clusters(data: Labelled) -> Row:
     return mean_of(measure, 40)
 
 
+def repeats(data: Labelled) -> Row:
+    """500 items at a rate of 0.05: each one five times, and each as a burst of five noisy frames."""
+
+    def measure(seed: int) -> Row:
+        calibration, test = by_item(data, 500, seed)
+        x, labels = calibration.x.repeat(5, 1), calibration.labels.repeat(5)
+        noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(seed))
+        frames = x + 0.1 * x.std() * noise
+        models = {
+            "once": CalibratedSiamese(alpha=0.05).calibrate(*calibration),
+            "five times": CalibratedSiamese(alpha=0.05).calibrate(x, labels),
+            "bursts, no sources": CalibratedSiamese(alpha=0.05).calibrate(frames, labels),
+            "bursts, sources": CalibratedSiamese(alpha=0.05).calibrate(
+                frames, labels, torch.arange(2500) % 500
+            ),
+        }
+        return {name: model.evaluate(*test)["miss_rate"] for name, model in models.items()}
+
+    return mean_of(measure, 10)
+
+
 def trial_list(data: Labelled, classes: np.ndarray, rng: np.random.Generator, n_pairs: int = 2000):
     """`(x1, x2, same)` for as many matching as other pairs, from 10 items of each class."""
     labels = data.labels.numpy()
@@ -169,6 +190,7 @@ def tables(folder: Path) -> Iterator[tuple[str, dict[str, Row]]]:
 
         if "banking77" in sets:
             yield "Eight clusters on 105 items", {"banking77": small_clusters(sets["banking77"])}
+            yield "Misses at 0.05, with repeats and bursts", {"banking77": repeats(sets["banking77"])}
         if "omniglot" in sets:
             yield "Trial lists", {"omniglot": trial_intervals(sets["omniglot"])}
         if paths["cranfield"].exists():

@@ -17,7 +17,8 @@ from .layout import DIFFERENT, Layout
 from .measured import MeasuredRule, measured_reserve, measured_rule
 from .scoring import Scoring
 
-_FEWEST_ROWS = 128  # of a chunk's matrix product, which is slow on fewer
+# Each product first rearranges the whole cohort, so chunks are larger than usual, and never very short.
+_BUDGETS_A_CHUNK, _FEWEST_ROWS = 4, 256
 
 
 class Cohort(Layer, saved_as="Cohort"):
@@ -109,7 +110,7 @@ class Cohort(Layer, saved_as="Cohort"):
                 self._counter = _Counter.of(self)
         counter, scorer = self._counter, self.scoring.scorer
         features = scorer.features(embeddings.detach())
-        size = rows_per_chunk(self.size, limits.device, at_least=_FEWEST_ROWS)
+        size = rows_per_chunk(self.size // _BUDGETS_A_CHUNK, limits.device, at_least=_FEWEST_ROWS)
         near = in_chunks(
             lambda chunk, within: counter.weigh(scorer, chunk, within), size, features, widen(limits, 1)
         )
@@ -160,4 +161,5 @@ def _centred(scorer: Geometric, features: Tensor, centre: Tensor) -> tuple[Tenso
     radii = squared_norms(centred)
     offsets = torch.zeros_like(radii) if offsets is None else offsets.double()
     product_error = rounding_bound(vectors.shape[1], vectors.dtype) * (2 * radii + offsets.abs())
-    return centred, radii + offsets - product_error - encoder_noise(vectors.dtype) * squared_norms(vectors)
+    encoder_error = encoder_noise(vectors.dtype) * (radii + centre.double().square().sum())
+    return centred, radii + offsets - product_error - encoder_error

@@ -14,6 +14,7 @@ from ..data.samples import JudgedPairs, Pairs
 # Rows that agree in this many coordinates, cut to bfloat16, are compared in full. They fill two int64.
 _SCREENED_COORDINATES = 8
 _MIXER = 0x2545F4914F6CDD1D  # any large odd number
+_KEY_BITS = 32
 
 
 class Trials(NamedTuple):
@@ -70,14 +71,10 @@ def pair_numbers(ends: Tensor) -> Tensor:
 
 def first_equal(keys: Tensor) -> Tensor:
     """`[N]`: the first position that holds each key."""
-    positions = torch.arange(len(keys), device=keys.device)
     order = argsort(keys)
-    ordered = keys.index_select(0, order)
-    if ordered.diff().all():
-        return positions
-    _, run_of_key, lengths = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+    _, run_of_key, lengths = keys[order].unique_consecutive(return_inverse=True, return_counts=True)
     firsts = torch.full_like(lengths, len(keys)).scatter_reduce_(0, run_of_key, order, "amin")
-    return positions.scatter_(0, order, firsts[run_of_key])
+    return torch.empty_like(order).scatter_(0, order, firsts[run_of_key])
 
 
 def components(n_nodes: int, first: Tensor, second: Tensor) -> Tensor:
@@ -93,11 +90,11 @@ def components(n_nodes: int, first: Tensor, second: Tensor) -> Tensor:
 
 def _equal_embeddings(first: Tensor, second: Tensor) -> Tensor:
     """`[2 N]`: for each place, the first with the same embedding, within rounding."""
-    earlier = first_equal(torch.stack([_screening_keys(first), _screening_keys(second)], dim=1).flatten())
-    places = torch.arange(len(earlier), device=earlier.device)
-    if earlier.equal(places):
-        return places
-    (suspects,) = (earlier.bincount()[earlier] > 1).nonzero(as_tuple=True)
+    keys = torch.stack([_screening_keys(first), _screening_keys(second)], dim=1).flatten()
+    order = argsort(keys)
+    (repeats,) = (keys.index_select(0, order).diff() == 0).nonzero(as_tuple=True)
+    suspects = order[torch.cat([repeats, repeats + 1])].unique()
+    places = torch.arange(len(keys), device=keys.device)
     embeddings = first[suspects // 2].where(suspects[:, None] % 2 == 0, second[suspects // 2])
     return places.scatter_(0, suspects, suspects[find_originals(embeddings)])
 
@@ -106,4 +103,4 @@ def _screening_keys(embeddings: Tensor) -> Tensor:
     """`[N]` integers that are equal for copies, and seldom for any others."""
     leading = embeddings[:, :_SCREENED_COORDINATES].contiguous().bfloat16()
     low, high = pad(leading, (0, _SCREENED_COORDINATES - leading.shape[1])).view(torch.int64).T
-    return low * _MIXER + high
+    return ((low * _MIXER + high) * _MIXER >> _KEY_BITS).int()  # short keys sort faster

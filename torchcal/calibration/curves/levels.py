@@ -11,7 +11,7 @@ from ..._core.outliers import bulk_of, fences_around
 from ..._core.sorting import argsort
 
 # A longer sample is condensed into this many cells of equal count, cut again at as many equal widths.
-_CELLS = 1024
+_CELLS = 512
 # Stands in for an infinite score, where a fit cannot do without such pairs.
 _FAR_SCORE = 1e6
 
@@ -92,7 +92,7 @@ def held_finite(levels: Levels) -> Levels:
 
 
 def condensed(levels: Levels) -> Levels:
-    """A few thousand levels that give the same fits as these finite ones."""
+    """About a thousand levels that give the same fits as these finite ones."""
     score = levels.score
     if len(score) <= 2 * _CELLS:
         return levels

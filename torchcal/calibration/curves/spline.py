@@ -10,8 +10,9 @@ from .levels import Levels
 from .line import Straight
 from .shape import Line
 
-# Knots lie at these quantiles of the matching scores, since that is where decisions are made.
-_QUANTILES = (0.005, 0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.83, 0.9, 0.95, 0.98, 0.995)
+# Knots lie at these quantiles of the matching scores, since that is where decisions are made. Below
+# the first, non-matches are too rare to show a bend.
+_QUANTILES = (0.08, 0.16, 0.25, 0.35, 0.45, 0.55, 0.65, 0.75, 0.83, 0.9, 0.95, 0.98, 0.995)
 # With this many independent observations, the slope is expected to change by about the line's own from
 # one knot to the next. With fewer it is held stiffer, which brings the curve back to the line.
 _SUPPLE_AT = 150
