@@ -107,18 +107,15 @@ def test_an_empty_cluster_joins_its_neighbour():
 @tolerates_little_data
 @pytest.mark.parametrize("new_classes", [False, True])
 def test_the_set_aside_never_sets_thresholds(new_classes, monkeypatch):
-    x, labels = blobs(300, n_classes=15)
-    model, seen = CalibratedSiamese(clusters=2, new_classes=new_classes), []
+    x, labels = blobs(300, n_classes=45)
+    options = {"clusters": 2, "new_classes": new_classes, "alpha": 0.99}  # so that both clusters remain
+    model, seen = CalibratedSiamese(**options), []
     fit = model.clusters.fit
     monkeypatch.setattr(model.clusters, "fit", lambda features: (seen.append(features), fit(features)))
     model.calibrate(*blobs(300, seed=1)).calibrate(x, labels)
     aside = torch.isin(x[:, 0], seen[1][:, 0])
     assert torch.isin(labels[aside], labels[~aside]).any() != new_classes
-    expected = (
-        CalibratedSiamese(clusters=2, new_classes=new_classes)
-        .fit(x[aside])
-        .calibrate(x[~aside], labels[~aside])
-    )
+    expected = CalibratedSiamese(**options).fit(x[aside]).calibrate(x[~aside], labels[~aside])
     assert model.p_values(x, x.flip(0)).equal(expected.p_values(x, x.flip(0)))
 
 

@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_choice, check_count
+from .._core.chunks import rows_per_chunk
 from .._core.conversion import as_probabilities, as_targets, as_weights
 from .._core.grouping import running_sum, sum_by
 from .._core.types import Numbers
 
 MAX_BINS = 1_000_000
+_TENSORS_A_ROW = 4  # that binning a chunk holds at once
+_LANES = 8  # copies of the bins that threads fill side by side
 
 
 class Reliability(NamedTuple):
@@ -70,8 +73,8 @@ def _product_keeps_edges(n_bins: int) -> bool:
 
 def _unweighted_ece(confidence: Tensor, correct: Tensor, n_bins: int) -> float:
     """The common case needs only each bin's sum of errors. Pieces stay in the cache, a lane a thread."""
-    size = 2**17 if confidence.is_cpu else 2**26
-    sums = confidence.new_zeros(8, n_bins + 1, dtype=torch.float64)
+    size = rows_per_chunk(_TENSORS_A_ROW, confidence.device)
+    sums = confidence.new_zeros(_LANES, n_bins + 1, dtype=torch.float64)
     for part, events in zip(confidence.split(size), correct.view(torch.uint8).split(size), strict=True):
         lanes = math.gcd(len(part), len(sums))
         part = part.double().reshape(lanes, -1)

@@ -9,7 +9,8 @@ from .._core.types import Numbers
 from ..errors import warn
 from .calibration import equal_width_bins, expected_calibration_error, top_label
 
-_AGREEMENT = 1e-9
+_AGREEMENT = 1e-9  # well above the rounding of float64 sums
+_NUDGE = 1e-12  # off a bin's edge, and far too little to show in an ECE
 
 
 class CrossCheck(NamedTuple):
@@ -30,7 +31,7 @@ def cross_check(probabilities: Numbers, targets: Numbers, n_bins: int = 10) -> C
     theirs = _torchmetrics_ece(confidence, correct, n_bins)
     if abs(ours - theirs) > _AGREEMENT:
         bins = equal_width_bins(confidence, n_bins).double()
-        inside = confidence.clamp(bins / n_bins + 1e-12, (bins + 1) / n_bins - 1e-12)
+        inside = confidence.clamp(bins / n_bins + _NUDGE, (bins + 1) / n_bins - _NUDGE)
         if abs(ours - _torchmetrics_ece(inside, correct, n_bins)) > _AGREEMENT:
             warn(f"ECE is {ours} here and {theirs} in torchmetrics: they disagree beyond the bin edges")
     return CrossCheck(ours, theirs, abs(ours - theirs))

@@ -103,16 +103,16 @@ class Cohort(Layer, saved_as="Cohort"):
                 p_values.append(rule.p_values(assumed_p, reserve))
         return torch.stack(p_values).amax(0)
 
-    def near_weights(self, embeddings: Tensor, limits: Tensor) -> Tensor:
-        """`[B, R, K]`: by reading and cluster, at least the weight of the items that score within a limit."""
+    def near_weights(self, embeddings: Tensor, thresholds: Tensor) -> Tensor:
+        """`[B, R, K]`: by reading and cluster, at least the weight of the items that score within a threshold."""
         if self._counter is None:
             with torch.inference_mode(False):
                 self._counter = _Counter.of(self)
         counter, scorer = self._counter, self.scoring.scorer
         features = scorer.features(embeddings.detach())
-        size = rows_per_chunk(self.size // _BUDGETS_A_CHUNK, limits.device, at_least=_FEWEST_ROWS)
+        size = rows_per_chunk(self.size // _BUDGETS_A_CHUNK, thresholds.device, at_least=_FEWEST_ROWS)
         near = in_chunks(
-            lambda chunk, within: counter.weigh(scorer, chunk, within), size, features, widen(limits, 1)
+            lambda chunk, within: counter.weigh(scorer, chunk, within), size, features, widen(thresholds, 1)
         )
         return near.double().view(len(features), *self.rules.shape[1:])
 
@@ -141,16 +141,16 @@ class _Counter(NamedTuple):
         vectors, terms = _centred(scorer, features, centre)
         return cls(torch.cat([vectors, terms[:, None].to(vectors)], dim=1), centre, weights)
 
-    def weigh(self, scorer: Score, features: Tensor, limits: Tensor) -> Tensor:
+    def weigh(self, scorer: Score, features: Tensor, thresholds: Tensor) -> Tensor:
         """`[B, R * K]`."""
         if isinstance(scorer, Geometric):
             vectors, terms = _centred(scorer, features.to(self.points.dtype), self.centre)
             factors = torch.cat([-2 * vectors, torch.ones_like(vectors[:, :1])], dim=1)
-            ceilings = widen(scorer.energy_of(limits) - terms, 1).to(self.points.dtype)
+            ceilings = widen(scorer.energy_of(thresholds) - terms, 1).to(self.points.dtype)
             is_near = inner_products(factors, self.points).le_(ceilings[:, None])
         else:
             scores = torch.stack([scorer(row.expand_as(self.points), self.points) for row in features])
-            is_near = (~(scores > limits[:, None])).to(self.points.dtype)
+            is_near = (~(scores > thresholds[:, None])).to(self.points.dtype)
         return inner_products(is_near, self.weights)
 
 

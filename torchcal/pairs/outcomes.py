@@ -127,8 +127,8 @@ class JudgedItems:
         if cohort.size:
             self.thresholds, self.loosest = cohort.signed_thresholds(policy.rates)
             # Each item's neighbours out to the loosest threshold settle most of its pairs at once.
-            limit = -self.loosest[:, DIFFERENT].min().expand(len(embeddings))
-            self.most_near = cohort.near_weights(embeddings, limit)
+            threshold = -self.loosest[:, DIFFERENT].min().expand(len(embeddings))
+            self.most_near = cohort.near_weights(embeddings, threshold)
         self.rule = self._rule()
 
     def outcomes(self, kind: int, budget: Budget, process_group: ProcessGroup | None) -> Outcomes:
@@ -164,9 +164,9 @@ class JudgedItems:
     def _tally(self, layout: Layout, process_group: ProcessGroup | None) -> Tally:
         rule = self.rule
         if self.cohort.size:
-            limits = -self._for_both(self.loosest[:, DIFFERENT])
+            loosest = -self._for_both(self.loosest[:, DIFFERENT])
             rule = rule._replace(
-                look_up=LookUp(limits, lambda i, j: self._look_up(layout.rows[i], layout.rows[j]))
+                look_up=LookUp(loosest, lambda i, j: self._look_up(layout.rows[i], layout.rows[j]))
             )
         return tally_pairs(self.pair_sets.of(layout, self.clusters), rule, process_group)
 

@@ -75,11 +75,11 @@ class Scope(Layer, saved_as="Scope"):
             f"miss rate <= {rates[SAME]:g} and false match rate <= {rates[DIFFERENT]:g}{scope}{where}, on "
             f"average over calibration sets, if test {units} are exchangeable with the calibration {units}."
         )
-        return guarantee_note(promise, stale, self._is_own(rows))
+        return guarantee_note(promise, stale, self._are_calibration_rows(rows))
 
     def objection(self, embeddings: Tensor, classes: Sequence[Label], grouping: Grouping) -> str | None:
         """Why the guarantee does not cover the pairs of these test items, if it does not."""
-        if not len(self.class_hashes) or self._is_own(embeddings):
+        if not len(self.class_hashes) or self._are_calibration_rows(embeddings):
             return None
         if self.across_sources and grouping.bursts is None:
             return (
@@ -103,7 +103,7 @@ class Scope(Layer, saved_as="Scope"):
             f"classes, and {1 - seen:.0%} of these items are of others. Calibrate with new_classes=True."
         )
 
-    def _is_own(self, rows: Tensor) -> bool:
+    def _are_calibration_rows(self, rows: Tensor) -> bool:
         if rows.ndim != self.known_rows.ndim:
             return False
         return (

@@ -19,7 +19,7 @@ _LOGIT_OCTAVE, _LOGIT_OFFSET, _LOGIT_BINS = (256, 512), 384.0, 2**18
 class LookUp(NamedTuple):
     """Settles the pairs whose score alone does not decide them."""
 
-    limit: Tensor  # [K, K]: no pair is accepted above this score
+    loosest: Tensor  # [K, K]: no pair is accepted above this score
     sets_of: Callable[[Tensor, Tensor], Tensor]  # from two `[P]` positions to `[P, 2]` prediction sets
 
 
@@ -86,7 +86,9 @@ class _Judge:
         self.pairs, self.look_up, self.flipped = pairs, rule.look_up, flipped
         self.accept = self._as_keys(rule.accept, rounding=-1)
         self.reject = self._as_keys(rule.reject, rounding=1)
-        self.limit = self.accept if rule.look_up is None else self._as_keys(rule.look_up.limit, rounding=1)
+        self.loosest = (
+            self.accept if rule.look_up is None else self._as_keys(rule.look_up.loosest, rounding=1)
+        )
         self.errors = rule.accept.new_zeros(2, len(pairs.clusters))  # by row, and by column
         self.right = rule.accept.new_zeros(())
 
@@ -95,7 +97,7 @@ class _Judge:
         accepted = torch.lt(keys, self._by_pair(self.accept, tile, keys), out=torch.empty_like(keys))
         rejected = torch.gt(keys, self._by_pair(self.reject, tile, keys), out=torch.empty_like(keys))
         if self.look_up is not None:
-            is_open = (keys <= self._by_pair(self.limit, tile, keys)) & (accepted == 0)
+            is_open = (keys <= self._by_pair(self.loosest, tile, keys)) & (accepted == 0)
             rows, columns = (is_open if tile.mask is None else is_open & tile.mask).nonzero(as_tuple=True)
             if len(rows):
                 first, second = rows + tile.rows.start, columns + tile.columns.start

@@ -64,14 +64,15 @@ def fit_curve(
     pooled = between(levels, *fences)
     if not (pooled.same.any() and pooled.different.any()):
         pooled = held_finite(levels)
-    pooled = condensed(pooled).cpu()  # small enough that a CPU is the fastest
+    shape = _SHAPES[name]
+    pooled = (condensed(pooled) if shape.is_smooth else pooled).cpu()  # the fits take many small steps
     rarer_weight = float(min(pooled.same.sum(), pooled.different.sum()))
     n_independent = n_independent or rarer_weight
 
-    shape = _SHAPES[name]
     knots = shape.knots(pooled)
 
     def fit(sample: Levels) -> tuple[Line, Tensor]:
+        sample = condensed(sample) if shape.is_smooth else sample
         line = _fit_line(sample, "nll")
         pieces = shape.pieces(sample, knots, line, rarer_weight / n_independent)
         if objective != "nll":
@@ -89,7 +90,7 @@ def fit_curve(
 
 
 def _fit_line(levels: Levels, objective: Objective) -> Line:
-    scores, same, weights = levels.rows()
+    scores, same, weights = condensed(levels).rows()
     temperature, bias = fit_temperature(-scores, same, weights, bias=True, objective=objective)
     return Line(temperature, float(bias))
 
@@ -97,5 +98,5 @@ def _fit_line(levels: Levels, objective: Objective) -> Line:
 def _with_pool(cluster: Levels, pooled: Levels, pull: float) -> Levels:
     """A cluster's pairs, and all pairs at `pull` times their weight. That shrinks any shape of curve."""
     lightened = Levels(pooled.score, pooled.same * pull, pooled.different * pull)
-    rows = zip(condensed(cluster).cpu().rows(), lightened.rows(), strict=True)
+    rows = zip(cluster.cpu().rows(), lightened.rows(), strict=True)
     return levels_of(*(torch.cat(columns) for columns in rows))

@@ -9,6 +9,8 @@ from .shape import Line
 
 
 class Isotonic:
+    is_smooth = False
+
     def knots(self, levels: Levels) -> Tensor:
         """Halfway between the last score of each step and the first of the next."""
         (last,) = falling_steps(levels).diff().nonzero(as_tuple=True)

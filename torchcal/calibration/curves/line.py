@@ -7,6 +7,8 @@ from .shape import Line
 
 
 class Straight:
+    is_smooth = True
+
     def knots(self, levels: Levels) -> Tensor:
         return levels.score[:0]
 

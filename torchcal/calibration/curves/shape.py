@@ -21,6 +21,9 @@ class Line(NamedTuple):
 class Shape(Protocol):
     """One way to fit the rising `g` of `logit = bias − g(score) / temperature`."""
 
+    is_smooth: bool
+    """Whether merging neighbouring scores leaves the fit as it is."""
+
     def knots(self, levels: Levels) -> Tensor:
         """`[J]` rising scores at which the pieces meet. With none, `g` is the score itself."""
 

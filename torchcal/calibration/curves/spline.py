@@ -26,6 +26,8 @@ _MAX_STEPS, _MAX_HALVINGS, _CONVERGED = 50, 30, 1e-7
 
 
 class Spline:
+    is_smooth = True
+
     def knots(self, levels: Levels) -> Tensor:
         if levels.score[levels.same > 0][-1] <= levels.score[levels.different > 0][0]:
             return levels.score[:0]  # separated data has no shape to learn
