@@ -53,4 +53,6 @@ def test_a_public_module_has_at_most_two_torchcal_ancestors():
 def test_the_callback_uses_public_methods_only():
     nodes = ast.walk(ast.parse((PACKAGE / "lightning.py").read_text()))
     private = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")]
-    assert all(ast.unparse(node.value) == "self" or node.attr.startswith(("__", "_replace")) for node in private)
+    assert all(
+        ast.unparse(node.value) == "self" or node.attr.startswith(("__", "_replace")) for node in private
+    )

@@ -75,11 +75,11 @@ def _unweighted_ece(confidence: Tensor, correct: Tensor, n_bins: int) -> float:
     """The common case needs only each bin's sum of errors. Pieces stay in the cache, a lane a thread."""
     size = rows_per_chunk(_TENSORS_A_ROW, confidence.device)
     sums = confidence.new_zeros(_LANES, n_bins + 1, dtype=torch.float64)
-    for part, events in zip(confidence.split(size), correct.view(torch.uint8).split(size), strict=True):
-        lanes = math.gcd(len(part), len(sums))
-        part = part.double().reshape(lanes, -1)
-        errors = events.reshape(lanes, -1).double().sub_(part)
-        sums[:lanes].scatter_add_(1, _upper_edges(part, n_bins).long(), errors)
+    for chunk, events in zip(confidence.split(size), correct.view(torch.uint8).split(size), strict=True):
+        lanes = math.gcd(len(chunk), len(sums))
+        chunk = chunk.double().reshape(lanes, -1)
+        errors = events.reshape(lanes, -1).double().sub_(chunk)
+        sums[:lanes].scatter_add_(1, _upper_edges(chunk, n_bins).long(), errors)
     at_zero, first, *others = sums.sum(0).tolist()
     return (abs(at_zero + first) + sum(map(abs, others))) / len(confidence)
 

@@ -104,7 +104,7 @@ class Cohort(Layer, saved_as="Cohort"):
         return torch.stack(p_values).amax(0)
 
     def near_weights(self, embeddings: Tensor, thresholds: Tensor) -> Tensor:
-        """`[B, R, K]`: by reading and cluster, at least the weight of the items that score within a threshold."""
+        """`[B, R, K]`: by reading and cluster, at least the weight of the items within each threshold."""
         if self._counter is None:
             with torch.inference_mode(False):
                 self._counter = _Counter.of(self)
