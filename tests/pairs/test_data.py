@@ -269,3 +269,14 @@ def test_few_classes_raise_the_question_once():
         CalibratedSiamese(new_classes=False).calibrate(*blobs(300))
         CalibratedSiamese().calibrate(*blobs(600, n_classes=30))
     assert len(caught) == 1
+
+
+def test_repeats_do_not_leak_through_a_learned_score():
+    x, labels = blobs(300, n_classes=30)
+    once = CalibratedSiamese(score="learned").calibrate(x, labels).p_values(X1, X2)
+    thrice = CalibratedSiamese(score="learned").calibrate(x.repeat(3, 1), labels.repeat(3))
+    refitted = CalibratedSiamese(score="learned").fit(x.repeat(2, 1), labels.repeat(2))
+    with pytest.warns(CalibrationWarning, match="set aside"):
+        refitted.calibrate(x, labels)
+    assert (thrice.p_values(X1, X2) >= once - 1e-4).all()
+    assert refitted.p_values(X1, X2).equal(once)
