@@ -123,7 +123,9 @@ def test_queries_and_items_can_have_their_own_towers(wrapper):
     assert_close(model(-TEST[0]), plain(TEST[0]))
 
 
-@pytest.mark.parametrize(("n_gallery", "n_classes", "n_labelled"), [(6000, 600, 500), (362, 4, 105)])
+@pytest.mark.parametrize(
+    ("n_gallery", "n_classes", "n_labelled"), [(6000, 600, 500), (362, 4, 105), (6000, 20, 105)]
+)
 def test_an_unlabelled_gallery_does_as_well_as_a_fit_on_the_distance(n_gallery, n_classes, n_labelled):
     def top_3(x, labels):
         distances, index = torch.cdist(x, gallery[0]).topk(3, largest=False)

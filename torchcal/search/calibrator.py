@@ -27,7 +27,7 @@ from .retrieval import Searched, depth_of, retrieved_at, search_labelled
 from .sets import SetRule, check_results
 from .thinning import thinned_gaps, thinned_neighbours
 from .truth import Truth, truth_of
-from .unlabelled import regress_cautiously, retrieve_among
+from .unlabelled import estimate
 
 ANY, ALL, ENROLLED, STRANGER = range(4)  # the head's groups
 
@@ -76,14 +76,12 @@ class Calibrator(Layer, saved_as="SearchCalibrator"):
         self._clear_calibration()
         queries, roles, gallery = self.enrolment.queries, self.enrolment.roles, self.gallery
         self.depth = depth_of(gallery)
-        ranks = fitted_ranks(self.depth, self._device)
         if not self.has_guarantees:
-            batches = retrieve_among(gallery, queries.take(self.enrolment.distinct), ranks)
-            self.confidence.fit(batches, ranks, learn=regress_cautiously)
+            estimate(self.confidence, gallery, queries.take(self.enrolment.distinct), self.depth)
             self.head.assign(queries.features.new_empty(0))
             return
 
-        truth = truth_of(queries, gallery)
+        truth, ranks = truth_of(queries, gallery), fitted_ranks(self.depth, self._device)
         if truth.n_hidden.any() and not truth.n_matches.any():
             raise ValueError("no calibration query has a match from another source: check the sources")
         self.enrolment.check_not_leaked(truth.n_matches > 0)

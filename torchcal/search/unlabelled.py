@@ -15,15 +15,29 @@ from ..data.copies import find_originals
 from ..data.labels import NO_CLASS, number_labels
 from ..gallery.gallery import Gallery, Neighbours
 from ..gallery.queries import Queries, units_of
-from .confidence import Examples, Regression, regress
-from .context import Retrieved, chunk_size, without
+from .confidence import Confidence, Examples, Regression, regress
+from .context import SCORE, Retrieved, chunk_size, fitted_ranks, without
 
 _MAX_POOLS = 200  # for a tiny gallery, this many pools of its size are plenty
+_JUDGED_A_RANK = 5  # labelled neighbours at each rank, the fewest that a fit can be made on
 _LARGE_CLASS = 10  # labelled items, from which their neighbours show a class's share of the gallery
 _SHARE_SAMPLE = 2**12  # gallery items that show those shares well enough
 _FOLDS = 4
 _NO_CONTEXT = 1e6  # a ridge that leaves only the score and the rank
 _BLENDS = 11  # from no context to all of it
+
+
+def pool_size(gallery: Gallery, n_labelled: int) -> int:
+    """One more than the gallery's size, unless labelled items would then hardly ever meet."""
+    return min(len(gallery) + 1, max(n_labelled, n_labelled**2 // _JUDGED_A_RANK))
+
+
+def estimate(confidence: Confidence, gallery: Gallery, queries: Queries, depth: int) -> None:
+    """Fit the confidence for an unlabelled gallery."""
+    size = pool_size(gallery, len(queries.codes))
+    ranks = fitted_ranks(max(1, min(depth, size - 1)), queries.codes.device)
+    learn = regress_cautiously if size > len(gallery) else _regress_on_score
+    confidence.fit(retrieve_among(gallery, queries, ranks), ranks, learn=learn)
 
 
 def retrieve_among(gallery: Gallery, queries: Queries, ranks: Tensor) -> list[Retrieved]:
@@ -40,7 +54,7 @@ def retrieve_among(gallery: Gallery, queries: Queries, ranks: Tensor) -> list[Re
     if queries.sources is not None:
         units = units_of(queries.sources, cast(np.ndarray, queries.labels), device=device)
     weights = _class_weights(gallery, items, codes)
-    size, order = len(gallery) + 1, permutation(len(items), device)
+    size, order = pool_size(gallery, len(items)), permutation(len(items), device)
     filler = _filler(gallery, items, size - len(items))
 
     batches = []
@@ -88,6 +102,15 @@ def _class_weights(gallery: Gallery, items: Tensor, codes: Tensor) -> Tensor:
         expected = in_labelled.double() * len(sample) / len(items)
         weights = (in_gallery + 1 / 2) / (expected + 1 / 2)  # Jeffreys' prior, for classes with few votes
     return pad(weights, (0, 1))
+
+
+def _regress_on_score(examples: Examples) -> Regression:
+    """For pools smaller than the gallery: ranks and context change with the size, but a score does not."""
+    scores_only = torch.zeros_like(examples.features)
+    scores_only[:, SCORE] = examples.features[:, SCORE]
+    regression = regress(examples._replace(features=scores_only))
+    regression.lowest[SCORE] = -math.inf  # a larger gallery has nearer neighbours
+    return regression
 
 
 def regress_cautiously(examples: Examples) -> Regression:
