@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 import torch
+import torchmetrics  # noqa: F401  (or the first report would be timed with its import)
 
 
 @dataclass

@@ -112,19 +112,24 @@ def test_the_cuda_kernel_counts_what_torch_counts(shape):
     # Small whole numbers multiply exactly, so the counts must be equal.
     left, right = (torch.randint(-3, 9, (n, shape[2]), device="cuda").float() for n in shape[:2])
     grid = FloatGrid(20, 900, 500, left.device)
-    expected = grid.bins(left @ right.T).flatten().bincount(minlength=len(grid))
-    assert fused.count_products(left, right, grid).equal(expected)
+    starts = torch.arange(len(left), device="cuda").int() // 3 - 5
+    stops, columns = starts + 150, torch.arange(len(right), device="cuda")
+    is_counted = (columns >= starts[:, None]) & (columns < stops[:, None])
+    expected = grid.bins(left @ right.T)[is_counted].bincount(minlength=len(grid))
+    assert fused.count_products(left, right, starts, stops, grid).equal(expected)
 
 
 @needs_cuda
-def test_the_cuda_kernel_gives_the_cpus_thresholds(monkeypatch):
+@pytest.mark.parametrize("max_pairs", [None, 2**22])
+def test_the_cuda_kernel_gives_the_cpus_thresholds(max_pairs, monkeypatch):
     pytest.importorskip("triton")
     calls, count = [], fused.count_products
     monkeypatch.setattr(fused, "count_products", lambda *args: calls.append(1) or count(*args))
     monkeypatch.setattr(fused, "_FEWEST_ITEMS", 0)
     x, labels = blobs(20_000, 500, dimension=32)
     on_cpu, on_gpu = (
-        torchcal.CalibratedSiamese().to(device).calibrate(x, labels) for device in ("cpu", "cuda")
+        torchcal.CalibratedSiamese(max_pairs=max_pairs).to(device).calibrate(x, labels)
+        for device in ("cpu", "cuda")
     )
     assert len(calls) > 1 and on_gpu.head.table.totals.tolist() == on_cpu.head.table.totals.tolist()
     assert on_gpu.threshold(false_match_rate=1e-3) == pytest.approx(

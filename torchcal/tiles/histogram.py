@@ -115,8 +115,8 @@ def sample_pairs(pairs: PairSet, n_clusters: int, group: ProcessGroup | None = N
 def _count_tile(histogram: Histogram, pairs: PairSet, tile: Tile, first_cells: Tensor) -> None:
     """Add one tile. `first_cells` is `[M]`: where each item's cluster starts in the histogram."""
     rounding = 1 if pairs.same else -1
-    if tile.mask is None and pairs.weights is None and histogram.n_clusters == 1:
-        counts = fused_counts(pairs.tiles, tile.rows, tile.columns, rounding)
+    if pairs.weights is None and histogram.n_clusters == 1:
+        counts = fused_counts(pairs.tiles, pairs.band, tile, rounding)
         if counts is not None:
             histogram.counts[0] += counts
             return

@@ -19,7 +19,7 @@ from ..data.ranks import place_of
 _CPU_TILE = 512, 1024
 # A GPU's tile is half a square whose side is a power of two within these, and leaves this much free
 # memory for each pair of that square.
-_GPU_SIDE_EXPONENTS, _FREE_BYTES_A_PAIR = (9, 13), 256
+_GPU_SIDE_EXPONENTS, _FREE_BYTES_A_PAIR = (9, 14), 256
 # Ranks must agree on the strips, though their free memory differs.
 _SHARED_GPU_HEIGHT = 2048
 # A strip reaches its own height past the band. Down to this share of a tile, lower strips save more
@@ -80,7 +80,9 @@ def walk(band: Band, group: ProcessGroup | None = None) -> Iterator[Tile]:
 
     # Strips get shorter, so turns go there and back: 0, 1, 1, 0.
     turns = (rank, 2 * n_ranks - 1 - rank)
-    strips = [rows for i, rows in enumerate(_strips(band.breaks, height)) if i % (2 * n_ranks) in turns]
+    # A GPU would rather mask the pairs across a break than launch a tile for each small block.
+    breaks = band.breaks if device.type == "cpu" else [0, len(starts)]
+    strips = [rows for i, rows in enumerate(_strips(breaks, height)) if i % (2 * n_ranks) in turns]
     sizes = [int((stops[rows] - starts[rows]).sum()) for rows in strips]
     positions = torch.arange(len(starts), dtype=torch.int32, device=device)
     first_partner, past_partners = band.starts.int()[:, None], band.stops.int()[:, None]

@@ -41,12 +41,17 @@ class WindowedTiles:
         self.shortest = rows_per_chunk(features.shape[1], features.device)
 
     def keys(self, rows: slice, columns: slice, rounding: int = 0) -> Tensor:
+        window, rows, columns = self.window_on(rows, columns)
+        return window.keys(rows, columns, rounding)
+
+    def window_on(self, rows: slice, columns: slice) -> tuple[Tiles, slice, slice]:
+        """Tiles that hold these items, and their places there."""
         start, stop = min(rows.start, columns.start), max(rows.stop, columns.stop)
         if start < self.start or stop > self.stop:
             self.start, self.stop = start, start + max(self.shortest, _BANDS_A_WINDOW * (stop - start))
             self.window = self.over(self.features_of(slice(self.start, self.stop)))
         rows, columns = (slice(span.start - self.start, span.stop - self.start) for span in (rows, columns))
-        return self.window.keys(rows, columns, rounding)
+        return self.window, rows, columns
 
     def over(self, features: Tensor) -> Tiles:
         return self.planned.over(features)
