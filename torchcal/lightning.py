@@ -20,6 +20,7 @@ from .data.splits import split
 from .data.staleness import encoder_matches
 from .errors import CalibrationWarning, missing_extra, warn
 from .metrics.report import Report
+from .pairs import CalibratedSiamese
 from .state.format import State, below, outermost_paths
 from .state.migrations import current_records
 from .wrapper import Wrapper
@@ -170,7 +171,8 @@ class CalibrationCallback(_Callback):
             if validating or model.stale or not model.calibrated:
                 model.calibrate(self.dataloader if reads else [], process_group=group)
         elif validating and samples:
-            first, second = split(samples[0], 1 / 2, bool(model.settings.get("new_classes")))
+            by_class = isinstance(model, CalibratedSiamese) and bool(model.new_classes)
+            first, second = split(samples[0], 1 / 2, by_class)
             with model.atomic():  # never leave the half's calibration behind
                 model.refresh()  # its warning is one to be seen
                 with warnings.catch_warnings(action="ignore", category=CalibrationWarning):

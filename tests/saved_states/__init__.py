@@ -39,6 +39,25 @@ def enrolled(model):
     return model.calibrate(x[40:], names[40:]) if hasattr(model, "calibrate") else model
 
 
+def changed(model):
+    """With ids, a one-shot newcomer and a removed item."""
+    x, labels = blobs(200, 4)
+    model.enroll(x[:40], labels[:40], ids=[f"item {i}" for i in range(40)]).calibrate(x[40:], labels[40:])
+    return model.enroll(QUERIES[:1] + 0.1, [9], append=True, ids=["new"]).remove(ids=["item 3"])
+
+
+def by_relevance(model):
+    x, labels = blobs(100, 4)
+    return model.enroll(x[:30]).calibrate(
+        x[30:], relevant=[(labels[:30] == y).nonzero()[:, 0] for y in labels[30:]]
+    )
+
+
+def judged(model):
+    x, labels = blobs(60, 20, noise=0.3)
+    return model.enroll(x).calibrate(lambda i, j: labels[i] == labels[j], budget=50)
+
+
 CASES = {
     "temperature": (lambda: torchcal.TemperatureScaling(bias=True), lambda m: m.calibrate(*blobs(80, 8))),
     "head": (
@@ -90,6 +109,24 @@ CASES = {
         lambda: torchcal.CalibratedClassifier(score="learned", clusters=2, alpha=0.3),
         lambda m: m.fit(*loud(120, 1)).enroll(*loud(20, 2)).calibrate(*loud(60, 3)),
     ),
+    "pairs_cohort": (
+        lambda: torchcal.CalibratedSiamese(cohort=True, clusters=2, false_match_rate=0.02, miss_rate=0.5),
+        lambda m: m.fit(blobs(40, 3, seed=1)[0]).calibrate(*blobs(36, 3)),
+    ),
+    "pairs_isotonic": (
+        lambda: torchcal.CalibratedSiamese(curve="isotonic", score="normalized", alpha=0.4),
+        lambda m: m.calibrate(*blobs(24, 3), sources=torch.arange(24) // 2),
+    ),
+    "scores": (
+        lambda: torchcal.CalibratedScores(higher="alike", alpha=0.3),
+        lambda m: m.calibrate(
+            blobs(90)[0][:, 0] + torch.arange(90) % 2, torch.arange(90) % 2, torch.arange(90) // 3
+        ),
+    ),
+    "search_changed": (lambda: torchcal.CalibratedSearch(alpha=0.3), changed),
+    "search_relevant": (lambda: torchcal.CalibratedSearch(alpha=0.3), by_relevance),
+    "classes_changed": (lambda: torchcal.CalibratedClassifier(alpha=0.3), changed),
+    "join": (lambda: torchcal.CalibratedJoin(precision=0.7, neighbours=3), judged),
 }
 
 
@@ -98,6 +135,10 @@ def outputs_of(model):
         return [model(QUERIES).detach()]
     if isinstance(model, torchcal.ConformalHead):
         return [model.p_values(QUERIES, ["a", "b", "c"] * 2)]
+    if isinstance(model, torchcal.CalibratedJoin):
+        return [*model(), model.groups()]
+    if isinstance(model, torchcal.CalibratedScores):
+        return [*model(QUERIES[:, 0]), model.p_values(QUERIES[:, 0])]
     if isinstance(model, torchcal.CalibratedSiamese):
         return [*model(QUERIES, QUERIES.flip(0)), model.p_values(QUERIES, QUERIES.flip(0))]
     labelled = hasattr(model, "enrolled_p_value") and getattr(model, "labels", True) is not None

@@ -110,7 +110,9 @@ def test_a_damaged_state_is_refused_and_changes_nothing(path):
     before = snapshot(model)
     damaged = [{key: value.half() if value.is_floating_point() else value for key, value in state.items()}]
     damaged += [
-        state | {key: state[key][:-1]} for key in state if key.endswith(("tails", "features", "header"))
+        state | {key: state[key][:-1]}
+        for key in state
+        if key.endswith(("tails", "features", "base", "header")) and len(state[key])
     ]
     for other in damaged:
         with pytest.raises(RuntimeError, match="damaged"):

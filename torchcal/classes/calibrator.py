@@ -19,6 +19,7 @@ from ..gallery.small_classes import USUAL
 from ..scores.clusters import Clusters
 from ..search.calibrator import UPDATING
 from ..search.identification import Identifier, pilot_of
+from ..state.constants import SUREST
 from ..state.layer import Layer
 from .logits import ClassLogits
 from .set_scores import SetScores, past_rounding
@@ -32,7 +33,6 @@ _MAX_KEPT_ENTRIES = 2**25  # energies kept between changes. With more, each chan
 _SINGLE_FROM = 2**18  # numbers in a support set, from which float32 products save real time
 _MOST_ROUNDING = 0.02  # of a logit in float32, at worst. Allowing for more would show in the sets' sizes
 _ROUNDING_SAMPLE = 64
-_SUREST = 1e-7  # from 1, a probability's resolution in float32
 
 
 class Calibrator(Layer, saved_as="ClassCalibrator"):
@@ -283,4 +283,4 @@ class Calibrator(Layer, saved_as="ClassCalibrator"):
 
 
 def answer_logits(probabilities: Tensor) -> Tensor:
-    return probabilities.double().logit(_SUREST)
+    return probabilities.double().logit(SUREST)

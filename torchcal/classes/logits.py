@@ -14,13 +14,11 @@ from ..calibration.logistic import fit_logistic
 from ..calibration.temperature import TemperatureScaling
 from ..gallery.base_index import energy_terms
 from ..gallery.gallery import Change, Gallery
-from ..gallery.small_classes import LEVEL_SIZES, USUAL, SmallClasses
+from ..gallery.small_classes import USUAL, SmallClasses
+from ..state.constants import ALL_PARTS, LEVEL_SIZES, MEAN_PARTS
 from ..state.layer import Layer
 from .support import Layout, OperandOf, Support, item_operand, query_operand
 
-# The energy to a class is two parts that to its mean, and one part that to its nearest example. Means win
-# with few examples a class and neighbours with many; this blend is near the best in both.
-_MEAN_PARTS, _ALL_PARTS = 2, 3
 _PRODUCT_CHUNKS = 5  # the products are read only once, so they may be this many times a usual chunk
 _FEWEST_QUERIES = 32  # a chunk, or the matrix product would be slow
 
@@ -41,11 +39,11 @@ def blended_operand(gallery: Gallery, rows: Tensor, means: Tensor | None = None,
     means = gallery.class_means.table.take(classes) if means is None else means[classes]
     # A mean of n examples is (1 + 1/n) times as far, in square, from a new member as the true centre.
     sharpness = torch.ones_like(sizes) if gallery.scorer.by_product else sizes / (sizes + 1)
-    to_means = item_operand(means, gallery) * (_MEAN_PARTS * sharpness[:, None])
+    to_means = item_operand(means, gallery) * (MEAN_PARTS * sharpness[:, None])
 
     def blend(chunk: Tensor, their_codes: Tensor) -> Tensor:
         to_items = item_operand(gallery.table.take(chunk), gallery)
-        return to_items.add_(torch.embedding(to_means, their_codes)).div_(_ALL_PARTS)
+        return to_items.add_(torch.embedding(to_means, their_codes)).div_(ALL_PARTS)
 
     return in_chunks(blend, rows_per_chunk(4 * to_means.shape[1], rows.device), rows, codes)
 

@@ -6,8 +6,9 @@ from torch import Tensor
 from ..data.labels import NO_CLASS
 from ..gallery.enrolment import Enrolment
 from ..gallery.queries import Queries
-from ..gallery.small_classes import DRAWS, LEVEL_SIZES, USUAL, SmallClasses
+from ..gallery.small_classes import DRAWS, USUAL, SmallClasses
 from ..search.identification import pilot_of
+from ..state.constants import LEVEL_SIZES
 from .logits import ClassLogits
 from .set_scores import SetScores
 

@@ -7,11 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..scores.geometric import Geometric
+from ..state.constants import QUANTISER_WIDTH
 from .approximate import ApproximateIndex
 from .exact import ExactIndex
 from .index import Index
-
-_QUANTISER_WIDTH = 64  # quantisers cut vectors into equal parts, and a multiple of this suits them all
 
 
 class BaseIndex:
@@ -69,7 +68,7 @@ class BaseIndex:
     @property
     def _approximate_padding(self) -> int:
         """Nobody knows a learned score's width in advance, so it is padded to suit any factory string."""
-        return _QUANTISER_WIDTH - len(self.centre) % _QUANTISER_WIDTH if self.scorer.needs_fit else 0
+        return QUANTISER_WIDTH - len(self.centre) % QUANTISER_WIDTH if self.scorer.needs_fit else 0
 
     def _points(self, features: Tensor, padding: int) -> Tensor:
         if not padding:

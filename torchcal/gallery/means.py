@@ -8,11 +8,10 @@ from torch import Tensor
 from .._core.chunks import evenly_spaced, rows_per_chunk
 from .._core.outliers import outlier_fences, robust_centre
 from ..data.labels import NO_CLASS
+from ..state.constants import OUTLIER_WEIGHT
 from .catalogue import Catalogue
 from .rows import Rows
 
-# One far outlier would carry its class's mean away. With this weight, a whole class of them keeps its own.
-_OUTLIER_WEIGHT = 1e-12
 _RADIUS_SAMPLE = 2**13  # items that show how far out the bulk reaches
 
 
@@ -42,7 +41,7 @@ class ClassMeans(NamedTuple):
         for vectors, places in zip(features.split(size), (groups - NO_CLASS).split(size), strict=True):
             is_outlier = (vectors - self.origin).norm(dim=1, keepdim=True) > self.reach
             weights = torch.ones_like(is_outlier, dtype=torch.float64).masked_fill_(
-                is_outlier, _OUTLIER_WEIGHT
+                is_outlier, OUTLIER_WEIGHT
             )
             sums.index_add_(0, places, vectors * weights)
             totals.index_add_(0, places, weights)

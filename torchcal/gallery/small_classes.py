@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._core.precision import widen
+from ..state.constants import LEVEL_SIZES
 from ..state.layer import Layer
 
-LEVEL_SIZES = (1, 2, 4, 8)  # past 15 examples, more change little
 USUAL = -1  # the level of a class that is not small
 DRAWS = 4  # thinned copies of each query's class, so that one odd example does not set a threshold
 

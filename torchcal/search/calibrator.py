@@ -17,10 +17,11 @@ from ..errors import warn
 from ..gallery.enrolment import Enrolment, Followed
 from ..gallery.gallery import Gallery
 from ..gallery.queries import Roles, both_readings, class_units
-from ..gallery.small_classes import LEVEL_SIZES, USUAL, SmallClasses
+from ..gallery.small_classes import USUAL, SmallClasses
+from ..state.constants import ALL, ANY, CONTEXT, ENROLLED, LEVEL_SIZES, STRANGER
 from ..state.layer import Layer
 from .confidence import Confidence
-from .context import CONTEXT, Retrieved, fitted_ranks, only_queries
+from .context import Retrieved, fitted_ranks, only_queries
 from .evidence import Evidence
 from .identification import Identifier, pilot_of
 from .retrieval import Searched, depth_of, retrieved_at, search_labelled
@@ -28,8 +29,6 @@ from .sets import SetRule, check_results
 from .thinning import thinned_gaps, thinned_neighbours
 from .truth import Truth, truth_of
 from .unlabelled import estimate
-
-ANY, ALL, ENROLLED, STRANGER = range(4)  # the head's groups
 
 _COVERING_QUERIES = 20  # of a level's classes, from which real queries teach more than thinned ones
 _THINNED_QUERIES = 600  # more would take longer, and improve 15 slopes little

@@ -11,8 +11,9 @@ from .._core.outliers import is_typical
 from ..calibration.logistic import fit_logistic
 from ..gallery.gallery import Gallery, Neighbours
 from ..gallery.small_classes import USUAL, SmallClasses
+from ..state.constants import CONTEXT
 from ..state.layer import Layer
-from .context import CONTEXT, LOG_RANK, N_PLAIN_FEATURES, SCORE, ClassContext, Retrieved, describe
+from .context import LOG_RANK, N_PLAIN_FEATURES, SCORE, ClassContext, Retrieved, describe
 
 _SOFTNESS = 0.3  # the vote's bandwidth, as a share of the context's mean gap to the nearest score
 _SCORE_RIDGE, _CONTEXT_RIDGE = 0.1, 1.0  # so that with few queries, all but the score is shrunk away

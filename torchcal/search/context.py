@@ -9,13 +9,10 @@ from torch.nn.functional import pad
 from .._core.chunks import rows_per_chunk
 from ..data.labels import NO_CLASS
 from ..gallery.gallery import Gallery, Neighbours
+from ..state.constants import CONTEXT, LARGEST_EXPONENT, VOTE_FLOOR
 
-CONTEXT = 12  # the neighbours that describe a query, whatever `k` is asked for
 SCORE, LOG_RANK = 0, 1  # the first two features
 N_PLAIN_FEATURES = 8  # the rest describe the neighbours' classes
-
-_LARGEST_EXPONENT = 20  # of the kernel, which only a broken score could pass
-_VOTE_FLOOR = 0.01  # keeps the logs of a unanimous vote finite
 
 
 class ClassContext(NamedTuple):
@@ -64,7 +61,7 @@ def describe(
     """`[B, 8 or 14, k]` features of the first `k` neighbours, which have these `[k]` ranks."""
     k, (rows, scores) = len(ranks), neighbours
     context, nearest = scores[:, :CONTEXT], scores[:, :1]
-    kernel = ((nearest - scores) / bandwidth).clamp(max=_LARGEST_EXPONENT).exp()
+    kernel = ((nearest - scores) / bandwidth).clamp(max=LARGEST_EXPONENT).exp()
     kernel = kernel / kernel[:, :CONTEXT].sum(1, keepdim=True)
     shares = kernel[:, :CONTEXT]
 
@@ -85,8 +82,8 @@ def describe(
         agrees = classes.codes[:, :k, None] == classes.codes[:, None, :CONTEXT]
         vote = (shares[:, None] * agrees).sum(2)
         columns += [
-            (vote + _VOTE_FLOOR).log(),
-            (1 + _VOTE_FLOOR - vote).log(),
+            (vote + VOTE_FLOOR).log(),
+            (1 + VOTE_FLOOR - vote).log(),
             classes.distances[:, :k],
             classes.distances[:, :CONTEXT].amin(1, keepdim=True),
             classes.distances[:, :CONTEXT].mean(1, keepdim=True),

@@ -12,8 +12,8 @@ from ..data.labels import NO_CLASS
 from ..gallery.catalogue import is_among
 from ..gallery.gallery import Change, Gallery
 from ..gallery.queries import within_reach
+from ..state.constants import CONTEXT
 from .confidence import Confidence
-from .context import CONTEXT
 from .retrieval import Searched, matches_of, retrieved_at
 
 

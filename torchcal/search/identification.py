@@ -15,13 +15,12 @@ from ..calibration.shortfall import too_little_data
 from ..errors import warn
 from ..gallery.queries import Roles
 from ..metrics.panels import Lines
+from ..state.constants import LOGIT_STEP
 from ..state.layer import Layer
 from ..wrapper import exportable
 
 DEFAULT_PRECISION = 0.95
 
-# Logits are rounded to this step, so that equal queries stay on one side of a cut in any batch.
-_LOGIT_STEP = 2.0**-10
 _CACHED_CUTS = 16
 _CURVE_POINTS = 100
 
@@ -177,7 +176,7 @@ def pilot_of(roles: Roles) -> Tensor:
 
 
 def _rounded(logits: Tensor) -> Tensor:
-    return (logits.double() / _LOGIT_STEP).round() * _LOGIT_STEP
+    return (logits.double() / LOGIT_STEP).round() * LOGIT_STEP
 
 
 def _precision_panel(logits: Tensor, right: Tensor, points: dict[str, tuple[float, float]]) -> Lines:

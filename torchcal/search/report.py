@@ -16,8 +16,9 @@ from ..gallery.scope import enrolled_classes, guarantee_for
 from ..metrics.calibration import Reliability
 from ..metrics.panels import Distributions, Panel, distributions
 from ..metrics.report import Report, calibration_figures, min_max_reliability
-from .calibrator import ENROLLED, STRANGER, Calibrator
-from .context import CONTEXT, Retrieved
+from ..state.constants import CONTEXT, ENROLLED, STRANGER
+from .calibrator import Calibrator
+from .context import Retrieved
 from .identification import Goal
 from .retrieval import retrieved_at, search_labelled
 from .sets import SetRule, match_sets

@@ -10,8 +10,9 @@ from torch.nn.functional import pad
 
 from .._core.chunks import in_chunks, rows_per_chunk
 from ..gallery.gallery import Gallery, Neighbours
+from ..state.constants import CONTEXT
 from .confidence import Confidence
-from .context import CONTEXT, ClassContext, Retrieved, chunk_size, class_context, distances, without
+from .context import ClassContext, Retrieved, chunk_size, class_context, distances, without
 from .truth import Truth
 
 # Calibration looks this deep, or several times the largest class, so that it sees where matches end.

@@ -35,8 +35,9 @@ from ..metrics.report import Report
 from ..scores.choice import SearchScore, search_score
 from ..scores.clusters import Clusters
 from ..scores.fitting import Fitting
+from ..state.constants import ALL, ANY, ENROLLED, STRANGER
 from ..wrapper import Wrapper, exportable
-from .calibrator import ALL, ANY, ENROLLED, STRANGER, Calibrator
+from .calibrator import Calibrator
 from .confidence import Confidence
 from .identification import DEFAULT_PRECISION, Identification, goal_of
 from .report import Request, estimated_report, search_report

@@ -9,7 +9,8 @@ from .._core.grouping import permutation
 from ..gallery.catalogue import is_among
 from ..gallery.gallery import Gallery, Neighbours
 from ..gallery.small_classes import DRAWS, USUAL, SmallClasses
-from .context import CONTEXT, ClassContext, Retrieved, chunk_size, class_context, distances, without
+from ..state.constants import CONTEXT
+from .context import ClassContext, Retrieved, chunk_size, class_context, distances, without
 from .retrieval import Searched, matches_of
 
 # In each round one class in this many is thinned. With more at once, a thinned class would meet too

@@ -10,3 +10,23 @@ SHARE_STRETCH = 61.0  # spreads a row's top margin over many turns of the unit i
 
 # Hashes of the items that `fit` has seen.
 HASHED_VIEWS = 6  # enough that distinct items almost never agree in all
+
+# Galleries.
+LEVEL_SIZES = (1, 2, 4, 8)  # past 15 examples, more change little
+QUANTISER_WIDTH = 64  # quantisers cut vectors into equal parts, and a multiple of this suits them all
+# One far outlier would carry its class's mean away. With this weight, a whole class of them keeps its own.
+OUTLIER_WEIGHT = 1e-12
+
+# Search.
+CONTEXT = 12  # the neighbours that describe a query, whatever `k` is asked for
+LARGEST_EXPONENT = 20  # of the kernel, which only a broken score could pass
+VOTE_FLOOR = 0.01  # keeps the logs of a unanimous vote finite
+ANY, ALL, ENROLLED, STRANGER = range(4)  # the head's groups
+# Logits are rounded to this step, so that equal queries stay on one side of a cut in any batch.
+LOGIT_STEP = 2.0**-10
+
+# Few-shot classes.
+# The energy to a class is two parts that to its mean, and one part that to its nearest example. Means win
+# with few examples a class and neighbours with many; this blend is near the best in both.
+MEAN_PARTS, ALL_PARTS = 2, 3
+SUREST = 1e-7  # from 1, a probability's resolution in float32
