@@ -14,7 +14,7 @@ test: .venv/dev.installed
 	$(BIN)/pytest
 
 docs: .venv/dev.installed
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 benchmarks: .venv/dev.installed
 	$(INSTALL) --requirement benchmarks/requirements.txt

@@ -98,15 +98,12 @@ def search(data, seed):
 
     scores, match = top_3(test)
     on_distance = LogisticRegression(C=np.inf).fit(*top_3(calibration)).predict_proba(scores)[:, 1]
-    unlabelled = CalibratedSearch().enroll(gallery.x).calibrate(*calibration)(test.x).probability.flatten()
     report = model.evaluate(*test)
     return {
         "ECE, k = 1": model.evaluate(*test, k=1)["ece"],
         "k = 3": report["ece"],
         "k = 50": model.evaluate(*test, k=50)["ece"],
-        "unlabelled, k = 3": metrics.expected_calibration_error(unlabelled, match),
         "Brier": report["brier"],
-        "unlabelled": metrics.brier_score(unlabelled, match),
         "on the distance": metrics.brier_score(on_distance, match),
     }
 
@@ -230,7 +227,8 @@ def tables(folder: Path) -> Iterator[tuple[str, dict[str, dict[str, float]]]]:
 
 
 def _average(results):
+    """A cluster that was merged away has no figure."""
     return {
-        column: float(np.nanmax(np.nanmean([row[column] for row in results], axis=0)))
+        column: float(np.ma.masked_invalid([row[column] for row in results]).mean(0).max())
         for column in results[0]
     }

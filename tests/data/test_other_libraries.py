@@ -141,6 +141,11 @@ def test_rows_of_texts_and_a_list_of_two_vectors():
         assert len(search.gallery) == len(vectors) and search.labels is None
 
 
+@pytest.mark.parametrize("items", [list(X[:2]), list(X[:2, :2].numpy()), list(X[:2].view(2, 1, 8))])
+def test_two_items_with_their_labels(items):
+    assert CalibratedSearch().enroll(items, ["a", "b"]).labels == ["a", "b"]
+
+
 def test_speaker_embeddings_with_one_frame():
     assert_close(CalibratedSiamese(lambda x: x[:, None]).calibrate(X, LABELS)(X1, X2), EXPECTED(X1, X2))
 

@@ -87,7 +87,8 @@ def test_with_sources_the_rates_hold_across_sources(index, device):
     gallery, calibration = ((x[rows], labels[rows]) for rows in (is_enrolled, ~is_enrolled))
     test = bursts(400, 1, 1000)
     search = CalibratedSearch(index=index).to(device).enroll(*gallery, sources=sources[is_enrolled])
-    assert search.calibrate(*calibration).evaluate(*test[:2])["coverage"] < 0.8
+    with pytest.warns(CalibrationWarning, match="only the gallery has sources"):
+        assert search.calibrate(*calibration).evaluate(*test[:2])["coverage"] < 0.8
     report = search.calibrate(*calibration, sources=sources[~is_enrolled]).evaluate(
         *test[:2], sources=test[2]
     )
@@ -97,7 +98,9 @@ def test_with_sources_the_rates_hold_across_sources(index, device):
 
 def test_a_query_is_judged_as_if_its_own_source_were_not_enrolled():
     sources, (x, labels) = torch.arange(200) % 5, (part[TEST[1] == 0] for part in TEST)
-    search = CalibratedSearch().enroll(*GALLERY, sources=sources).calibrate(*CALIBRATION)
+    search = (
+        CalibratedSearch().enroll(*GALLERY, sources=sources).calibrate(*CALIBRATION, sources=[None] * 600)
+    )
     report = search.evaluate(x, labels, sources=[2] * len(x), cover="all")
     threshold = search.head.thresholds(0.1)[1]
     expected = search.remove(ids=[2]).evaluate(x, labels, cover="all")

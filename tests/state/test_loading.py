@@ -130,3 +130,21 @@ def test_a_state_from_before_a_setting_existed_loads():
 def test_an_old_pickle_of_the_users_own_module_loads():
     loaded = torchcal.load(VERSION_1 / "container.pt", weights_only=False)
     assert_close(outputs_of(loaded["inner"][0]), read(VERSION_1 / "pairs_encoder.safetensors")[1])
+
+
+class Towers(torch.nn.Linear):
+    def features(self, x):
+        return self(x).flip(1)
+
+
+def test_load_calls_the_network_as_calibration_did():
+    network = Towers(8, 8)
+    for model in (fresh("classes", network.features), fresh("search", network, embed_query="features")):
+        state = torchcal.load(
+            prepare(model).state_dict()
+        ).state_dict()  # also after a spell without the network
+        assert_close(predict(torchcal.load(state, network)), predict(model), atol=0)
+    with pytest.raises(RuntimeError, match="embed_query="):
+        fresh("search", network).load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match="function as embed="):
+        torchcal.load(prepare(fresh("pairs", network, embed=Towers.features)).state_dict(), network)

@@ -1,6 +1,6 @@
 """Tell the forms of a data argument apart."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +68,7 @@ def _batch_of(batch: Any, unpack: Unpack | None) -> Batch:
 def _batch_of_parts(batch: Sequence[Any]) -> Batch:
     if len(batch) == 2 and batch[1] is None:
         return Batch((batch[0],), {})
-    if len(batch) == 2 and _is_pair(batch[0]):
+    if len(batch) == 2 and _is_pair(batch[0]) and not _are_two_items(*batch):
         return Batch((*batch[0], batch[1]), {})
     return Batch(tuple(batch), {})
 
@@ -104,6 +104,13 @@ def _kind_of_vector(x: Any) -> type | None:
 
 def _is_pair(x: Any) -> bool:
     return isinstance(x, tuple | list) and len(x) == 2 and all(map(_is_input, x))
+
+
+def _are_two_items(x: Sequence[Any], labels: Any) -> bool:
+    """Two vectors or images with their two labels, which look like `((x1, x2), same)`."""
+    if not hasattr(x[0], "shape") or not isinstance(labels, Sized) or len(labels) != 2:
+        return False
+    return x[0].shape[:1] != (2,) or _kind_of_vector(x[0]) is float
 
 
 def _is_parts(source: Any) -> bool:

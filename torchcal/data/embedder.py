@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._core.progress import progress
 from .._core.types import Embed, Encoder, Inputs, ProcessGroup, Unpack
+from ..state.format import A_FUNCTION, Record
 from ..state.layer import Layer
 from .adapters import is_sentence_transformer
 from .batches import Batch, Data
@@ -40,6 +41,7 @@ class Embedder(Layer, saved_as="Embedder"):
     embed_query: Embed | None
     unpack: Unpack | None
     dimension: int | None
+    saved_calls: dict[str, str]  # how a loaded state's network was called, for a wrapper that has none
     _callers: dict[bool, Caller]  # for documents, and for queries
 
     def __init__(
@@ -52,7 +54,7 @@ class Embedder(Layer, saved_as="Embedder"):
         self.pinned = False
         self._score, self._uses_prompts = "euclidean", False
         self.probes: dict[bool, Probe] = {}  # a few recent inputs, for documents and for queries
-        self._declare(dimension=None)
+        self._declare(dimension=None, saved_calls={})
         self.use(encoder)
 
     def use(self, encoder: Encoder | None) -> None:
@@ -193,6 +195,20 @@ class Embedder(Layer, saved_as="Embedder"):
     def _destination(self, x: Any) -> torch.device:
         is_free = not self.pinned and self._device.type == "cpu" and isinstance(x, Tensor) and x.is_cuda
         return x.device if is_free and placement(self.encoder)[0] is None else self._device
+
+    def _saved_state(self) -> dict[str, Any]:
+        calls = {"embed": self.embed, "embed_query": self.embed_query}
+        named = {name: call if isinstance(call, str) else A_FUNCTION for name, call in calls.items() if call}
+        return super()._saved_state() | ({} if self.takes_embeddings else {"saved_calls": named})
+
+    def _check_settings(self, record: Record) -> None:
+        super()._check_settings(record)
+        if (
+            "embed_query" in record.values.get("saved_calls", ())
+            and self.is_symmetric
+            and not self.takes_embeddings
+        ):
+            raise RuntimeError("the state was calibrated with embed_query=, so build the wrapper with it too")
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.probes = {}

@@ -1,7 +1,7 @@
 """Keep a gallery, its calibration queries and the fitted score in step with each other and the encoder."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -112,6 +112,10 @@ class Enrolment(Layer, saved_as="Enrolment"):
         if (ids is None) == (labels is None):
             raise ValueError("pass exactly one of ids= and labels=")
         self.require_gallery()
+        if _is_mask(ids) or (_is_mask(labels) and self.gallery.classes != [0, 1]):
+            raise ValueError(
+                "got booleans, which would be read as 0 and 1: pass the ids or labels themselves"
+            )
         if ids is not None:
             rows, kept = self._rows_of_ids(as_label_lists([ids], "ids")[0]), None
         else:
@@ -147,6 +151,8 @@ class Enrolment(Layer, saved_as="Enrolment"):
         if encoder_changed:
             self.catch_up()
         self._check_queries(items)
+        if "relevant" not in items.columns:
+            self._check_sources(items.columns.get("sources"))
         items, originals, distinct = self.fitting.unseen(items, group)
         if self.fitting.scorer.needs_fit and not self.fitting.fitted:
             self.gallery.rebuild(self.gallery.embeddings)
@@ -157,8 +163,8 @@ class Enrolment(Layer, saved_as="Enrolment"):
 
     def test_queries(self, items: Items) -> Queries:
         self._check_queries(items)
-        if "relevant" not in items.columns and self.relevant is not None and self.gallery.classes is None:
-            raise ValueError("the gallery has no labels to compare these with: pass relevant=")
+        if "relevant" not in items.columns and self.relevant is not None:
+            raise ValueError("it was calibrated on relevance lists, so it is judged by them: pass relevant=")
         if "relevant" in items.columns and self.relevant is None:
             raise ValueError(
                 "it was calibrated on labels, so it is judged by them: pass labels, not relevant="
@@ -229,6 +235,20 @@ class Enrolment(Layer, saved_as="Enrolment"):
         else:
             relevant_rows(items.columns["relevant"], self.gallery.catalogue, strict=True)
 
+    def _check_sources(self, sources: np.ndarray | None) -> None:
+        """A query is kept apart from its own source's items only if both name it alike."""
+        enrolled = self.gallery.catalogue.sources
+        if self.gallery.classes is None or (sources is None and enrolled is None):
+            return
+        if sources is None or enrolled is None:
+            side = "gallery has" if sources is None else "queries have"
+            warn(
+                f"only the {side} sources, so a query may meet items of its own source: "
+                "pass sources= to both, with None for any that share none"
+            )
+        elif {int, str} <= {*map(type, sources.tolist()), *map(type, enrolled.values.tolist())}:
+            raise ValueError("the queries' and the gallery's sources mix integers and strings")
+
     def _rows_of_ids(self, ids: np.ndarray) -> Tensor:
         names = check_ids(ids)
         rows = self.gallery.catalogue.rows_of_ids(names)
@@ -291,6 +311,11 @@ class Enrolment(Layer, saved_as="Enrolment"):
     def _refresh(self) -> None:
         for name in ("queries", "roles"):
             vars(self).pop(name, None)
+
+
+def _is_mask(values: Any) -> bool:
+    first = next(iter(values), None) if isinstance(values, list | tuple) else values
+    return isinstance(first, bool) or "bool" in str(getattr(first, "dtype", ""))
 
 
 def refuse_columns(items: Items, call: str, allowed: tuple[str, ...] = ()) -> Items:

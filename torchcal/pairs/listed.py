@@ -137,7 +137,10 @@ def evidence_of_list(
     layers = [layer for reading in by_reading for layer in reading]
     # The curve is for single pairs, so they count equally: in the most cautious reading that has both kinds.
     for_curve = joined(by_reading[-1] if has_both_kinds(by_reading[-1][0].same) else by_reading[0])
-    for_curve = for_curve._replace(weight=torch.ones_like(for_curve.weight))
+    # Pairs of one kind may repeat far more often, so each kind is weighed back to its share of the list.
+    n_listed, n_kept = (flags.long().bincount(minlength=2).double() for flags in (same, for_curve.same))
+    by_kind = n_listed / n_listed.sum() * n_kept.sum() / n_kept
+    for_curve = for_curve._replace(weight=by_kind[for_curve.same.long()])
     n_independent = max(1, min(count for count, _ in dependence.units))
     n_tables = len(layers) * len(merged_into)
     return Evidence(

@@ -146,7 +146,9 @@ class Identifier(Layer, saved_as="Identifier"):
             n_strangers = len(scores)
             if n_strangers < (needed := answers_needed(1 - rate, goal.delta)):
                 wanted = f"false_match_rate={rate:g} with delta={goal.delta:g}"
-                raise ValueError(too_little_data(wanted, "strangers", n_strangers, needed))
+                are_grouped = n_strangers < len(self.stranger_scores)
+                units = "strangers of distinct items, sources or new classes" if are_grouped else "strangers"
+                raise ValueError(too_little_data(wanted, units, n_strangers, needed))
             counts = torch.arange(n_strangers, dtype=torch.float64, device=self._device)
             counts = counts if goal.delta > 1 / 2 else counts[: 1 + math.ceil(rate * n_strangers)]
             bounds = clopper_pearson(counts, torch.full_like(counts, n_strangers), goal.delta)

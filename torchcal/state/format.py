@@ -30,6 +30,9 @@ PUBLIC_TYPES = frozenset(
     }
 )
 
+A_FUNCTION = "<function>"
+"""Stands for an `embed=` that was a function, where a method's name would be saved."""
+
 State = Mapping[str, Any]
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .._core.types import Embed, Encoder, ScoreFunction, Unpack
-from .format import State, below, outermost_paths, read_header
+from .format import A_FUNCTION, State, below, outermost_paths, read_header
 from .layer import TYPES, Layer
-from .migrations import old_pickles, saved_settings
+from .migrations import current_records, old_pickles, saved_settings
 
 _NETWORKS = ("encoder.", "scorer.function.")
 
@@ -32,7 +32,7 @@ def load(
             the state of a larger module that holds one torchcal module.
         encoder: the network, which takes the saved weights. Without one, inputs are embeddings.
         weights_only: False also opens a whole pickled module. That runs code, so trust the file.
-        embed: as for the constructor.
+        embed: as for the constructor. A method's name is saved, but a function has to be passed again.
         embed_query: likewise.
         unpack: likewise.
         score: the function that the saved module was built with, if it was.
@@ -86,10 +86,25 @@ def _only_module(saved: Any) -> State:
     return below(saved, paths[0])
 
 
+def _saved_methods(state: State, arguments: dict[str, Any]) -> dict[str, str]:
+    """The methods that embedded the calibration data. Another way to call the network gives other scores."""
+    encoder, embedder = arguments.get("encoder"), current_records(state, "").get("embedder.")
+    if not isinstance(encoder, nn.Module) or embedder is None:
+        return {}
+    calls = {
+        name: call for name, call in embedder.values.get("saved_calls", {}).items() if not arguments.get(name)
+    }
+    for name, call in calls.items():
+        if call == A_FUNCTION:
+            raise ValueError(f"this state was calibrated with a function as {name}=: pass the same one")
+    return calls
+
+
 def _build(state: State, arguments: dict[str, Any]) -> Layer:
     settings = saved_settings(state)
     if settings.get("score") == "callable" and "score" not in arguments:
         raise ValueError("this state was calibrated with a score function: pass the same one as score=")
+    arguments = _saved_methods(state, arguments) | arguments
     module = TYPES[read_header(state, "")["type"]](**settings | arguments)
 
     # Either side may lack a network: a state can serve stored embeddings, or hold no weights.
