@@ -21,7 +21,9 @@ def screened_search(n, dimension, device) -> Job:
     x = queries.x[2000:4000]
 
     def agrees(ours, theirs):
-        return ours.index.cpu().equal(torch.as_tensor(theirs[1]).cpu())
+        """By the distances of the peer's neighbours, since it rounds and so may swap two that nearly tie."""
+        neighbours = gallery.x[torch.as_tensor(theirs[1], device=device)]
+        return (neighbours - x[:, None]).norm(dim=2).allclose(ours.score, rtol=1e-6)
 
     def plain_torch():
         return torch.cdist(x, gallery.x).topk(3, largest=False)
