@@ -154,7 +154,9 @@ def test_a_bound_method_is_its_module(method):
     network.layers = make_encoder()
     before = copy.deepcopy(network.state_dict())
     model = CalibratedSiamese(getattr(network, method)).calibrate(*CALIBRATION)
-    expected = CalibratedSiamese(network).calibrate(*CALIBRATION)
+    expected = CalibratedSiamese(network, embed=None if method == "forward" else method).calibrate(
+        *CALIBRATION
+    )
     assert_close(predict(model), predict(expected), atol=0)
     assert_same_state(model, expected.state_dict())
     assert_same_state(network, before)
