@@ -90,3 +90,14 @@ def test_only_long_work_at_a_terminal_shows_progress(capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     CalibratedSiamese().calibrate(*blobs(100))
     assert "scoring pairs" in capsys.readouterr().err
+
+
+def test_the_number_of_threads_changes_no_count():
+    before, states = torch.get_num_threads(), []
+    try:
+        for n_threads in (1, 4):
+            torch.set_num_threads(n_threads)
+            states.append(CalibratedSiamese(score="hamming").calibrate(X > 0, LABELS).head.tails)
+    finally:
+        torch.set_num_threads(before)
+    assert states[0].equal(states[1])

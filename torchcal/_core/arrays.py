@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,15 +10,6 @@ _FOR_ONE_THREAD = 2**21  # with more values, torch's several threads beat NumPy'
 
 def suits_numpy(values: Tensor) -> bool:
     return values.is_cpu and not values.requires_grad and not torch.compiler.is_compiling()
-
-
-def borrow(values: Tensor) -> Any:
-    """A NumPy view where that suits, or else the tensor: for arithmetic that reads the same in both."""
-    return values.numpy() if suits_numpy(values) else values
-
-
-def give_back(values: np.ndarray | Tensor) -> Tensor:
-    return values if isinstance(values, Tensor) else torch.from_numpy(values)
 
 
 def extremes(values: Tensor) -> tuple[Any, Any]:

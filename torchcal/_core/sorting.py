@@ -43,14 +43,6 @@ def argsort_groups(groups: Tensor, n_groups: int) -> Tensor:
     return torch.from_numpy(groups.numpy().astype(np.min_scalar_type(n_groups)).argsort(kind="stable"))
 
 
-def dense_ranks(values: Tensor) -> tuple[Tensor, int]:
-    """Each of `[N]` values' position among the distinct ones, and how many those are."""
-    order = argsort(values)
-    ordered = values[order]
-    ranks = torch.cat([order.new_zeros(1), (ordered[1:] != ordered[:-1]).cumsum(0)])
-    return torch.empty_like(order).scatter_(0, order, ranks), int(ranks[-1]) + 1
-
-
 def descending_order(probabilities: Tensor) -> tuple[Tensor, Tensor]:
     """Each row of `[N, C]` probabilities from the largest down, and its columns; ties go by column."""
     if not suits_numpy(probabilities) or probabilities.dtype != torch.float32:

@@ -6,7 +6,6 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from .._core.arrays import borrow, give_back
 from .._core.checks import check_choice
 from .._core.chunks import by_rows
 from .._core.conversion import as_probabilities, as_targets, as_tensor
@@ -115,7 +114,7 @@ def scores_of_classes(
 ) -> Tensor:
     """`class_scores` for checked tensors: of all classes, or of the `[N, 1]` columns."""
     if method == "lac":
-        return give_back(1 - borrow(probabilities if columns is None else probabilities.gather(1, columns)))
+        return 1 - (probabilities if columns is None else probabilities.gather(1, columns))
     ordered, order = descending_order(probabilities)
     ranks = torch.arange(1, ordered.shape[1] + 1, device=ordered.device, dtype=ordered.dtype)
     if method == "saps":
