@@ -85,13 +85,20 @@ def test_adding_1000_in_float32_changes_no_neighbour_and_no_decision(kind):
     assert_close(*results, atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["pairs", "search", "transductive"])
-def test_order_and_tile_size_change_nothing(kind, request):
-    expected, order = transformed(kind), torch.randperm(300)
+@pytest.mark.parametrize(
+    ("kind", "options", "tolerance"),
+    [
+        ("pairs", {"curve": "line"}, 1e-5),
+        ("pairs", {}, 5e-4),  # a last bit can move a spline's knot by one bin
+        ("search", {}, 1e-5),
+        ("transductive", {}, 1e-5),
+    ],
+)
+def test_order_and_tile_size_change_nothing(kind, options, tolerance, request):
+    expected, order = transformed(kind, **options), torch.randperm(300)
     request.getfixturevalue("small_tiles")
-    assert_close(
-        predict(prepare(fresh(kind), calibration=[part[order] for part in CALIBRATION])), expected, 1e-5
-    )
+    shuffled = prepare(fresh(kind, **options), calibration=[column[order] for column in CALIBRATION])
+    assert_close(predict(shuffled), expected, tolerance)
 
 
 @every_kind

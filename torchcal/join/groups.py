@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._core.grouping import by_first_appearance, sum_by
-from .._core.sorting import argsort
 from .candidates import Candidates
 from .judging import DIFFERENT
 
@@ -88,7 +87,7 @@ def _merges(links: Links, members: Members, apart: Tensor, two_tables: bool) -> 
     order = allowed.nonzero()[:, 0]
     keys = _key(links.first[order], links.second[order], n_groups)
     order = order[~torch.isin(keys, _key(apart[0], apart[1], n_groups))]
-    order = order[argsort(-density[order])]
+    order = order[density[order].argsort(descending=True, stable=True)]  # ties go alike on any machine
     ends = torch.stack([links.first[order], links.second[order]])
 
     # The smaller group of a link is the guest. It moves if this is its best link and its host stays.
